@@ -1,0 +1,42 @@
+# How libraries and tests are declared.
+
+# A layer is a top-level folder. Its target exposes an include directory that holds that folder
+# alone, so an include that points the wrong way (kernels -> engine -> server) does not compile.
+function(nibble_layer folder)
+  set(root ${PROJECT_BINARY_DIR}/include/${folder}_layer)
+  file(MAKE_DIRECTORY ${root})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${root}/${folder} SYMBOLIC)
+  add_library(${folder}_layer INTERFACE)
+  target_include_directories(${folder}_layer INTERFACE ${root})
+  target_link_libraries(${folder}_layer INTERFACE ${ARGN})
+endfunction()
+
+# Sets `out` to the sources and headers that lie directly in the given folders.
+function(nibble_sources out)
+  set(patterns "")
+  foreach(folder ${ARGN})
+    list(APPEND patterns ${folder}/*.h ${folder}/*.cc ${folder}/*.cu)
+  endforeach()
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  set(${out} ${sources} PARENT_SCOPE)
+endfunction()
+
+# nibble_library(name FOLDERS folder... [USES target...])
+function(nibble_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;USES")
+  nibble_sources(sources ${arg_FOLDERS})
+  add_library(${name} STATIC ${sources} ${CMAKE_CURRENT_LIST_FILE})
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(${name} PUBLIC ${arg_USES})
+endfunction()
+
+# nibble_test(folder target...): one GoogleTest program, `<folder>_tests`, from tests/<folder>.
+function(nibble_test folder)
+  nibble_sources(sources ${folder})
+  if(NOT sources MATCHES "\\.cc")
+    return()
+  endif()
+  add_executable(${folder}_tests ${sources})
+  target_link_libraries(${folder}_tests PRIVATE test_support GTest::gmock_main ${ARGN})
+  add_test(NAME ${folder} COMMAND ${folder}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()

@@ -1,0 +1,75 @@
+// The seam between the engine and a device. A back end owns the packed weights, the KV cache's
+// memory and all scratch space, and allocates nothing after it is made.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/backend/step_plan.h"
+#include "engine/model/program.h"
+
+namespace nibble {
+
+enum class Device { kAuto, kCpu, kCuda };
+
+// Zero, or nothing, lets the back end choose.
+struct BackendOptions {
+  Device device = Device::kAuto;
+  std::optional<DType> dtype;  // Of activations and the KV cache on a GPU.
+  int threads = 0;
+  int max_context = 0;  // Required: the longest sequence wanted.
+  int max_sequences = 0;
+  int max_step_tokens = 0;
+  int64_t kv_cache_tokens = 0;
+  double gpu_memory_utilization = 0.9;
+};
+
+// Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up
+// the running streams.
+struct StepCost {
+  double seconds_per_token = 0;
+  double seconds_per_pair = 0;  // For each pair of a prefilled query and a key that it sees.
+  double budget_seconds = 0;    // What prefill may add to a step in which others decode.
+};
+
+// What a back end chose. A plan stays within these limits.
+struct BackendInfo {
+  std::string device;  // For people: "NVIDIA H100 80GB HBM3, bf16", "CPU, 2 threads, AVX2".
+  int64_t weight_bytes = 0;
+  int64_t kv_cache_bytes = 0;
+  int page_size = 0;           // In tokens.
+  int num_pages = 0;           // In each cache group.
+  int max_context = 0;         // As asked, or less when the cache could not hold one such sequence.
+  int max_sequences = 0;       // Chunks in a step.
+  int max_step_tokens = 0;     // Rows in a step.
+  int max_logit_rows = 0;      // At least max_sequences.
+  bool overlaps_host = false;  // Forward and Sample return before their work is done.
+  StepCost cost;
+};
+
+// One thread calls Forward, Sample and Collect once each for every step, in that order, with one
+// freedom: the next step's Forward may come before this step's Collect. Steps run in order, so a
+// page may be given to another sequence as soon as no later plan names it for the old one.
+// Arguments are copied before a call returns. A device fault throws, and is final.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const BackendInfo& info() const = 0;
+  virtual void Forward(const StepPlan& plan) = 0;
+  virtual void Sample(const SamplePlan& plan) = 0;
+  // Waits for the last Sample. The results are valid until the next one.
+  virtual std::span<const SampleResult> Collect() = 0;
+};
+
+// Why no GPU can be used, or nothing when one can.
+std::optional<std::string> WhyNoCuda();
+
+// Lowers the program for the chosen device. A shape that it cannot run throws and names the rule.
+std::unique_ptr<Backend> MakeBackend(const Program& program, const BackendOptions& options);
+
+}  // namespace nibble

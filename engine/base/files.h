@@ -1,0 +1,15 @@
+// Reading a model's small files whole. Failures throw Error(kBadModel) and name the file.
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+namespace nibble {
+
+// The file's bytes, less a leading UTF-8 byte order mark.
+std::string ReadTextFile(const std::filesystem::path& path);
+
+nlohmann::json ReadJsonFile(const std::filesystem::path& path);
+
+}  // namespace nibble

@@ -1,0 +1,8 @@
+// The activations that a gated MLP may use.
+#pragma once
+
+namespace nibble {
+
+enum class Activation { kSilu, kGeluTanh };
+
+}  // namespace nibble

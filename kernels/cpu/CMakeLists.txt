@@ -1,0 +1,1 @@
+nibble_library(kernels_cpu FOLDERS . USES kernels_layer)

@@ -1,0 +1,1 @@
+nibble_layer(server engine_layer)
