@@ -1,0 +1,94 @@
+// The engine: takes requests from any thread and runs them, batched, on a thread of its own.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/backend/backend.h"
+#include "engine/request.h"
+
+namespace nibble {
+
+struct EngineOptions {
+  int max_queued_requests = 1024;  // Beyond those that run.
+  bool prefix_caching = true;
+  bool speculation = true;
+};
+
+// Counts since the engine was made.
+struct EngineCounters {
+  int64_t steps = 0;
+  int64_t prompt_tokens = 0;  // Of prompts read to their end, cached tokens included.
+  int64_t generated_tokens = 0;
+  int64_t prefix_query_tokens = 0;
+  int64_t prefix_hit_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t drafts = 0;  // Speculated runs of tokens.
+  int64_t draft_tokens = 0;
+  int64_t accepted_draft_tokens = 0;
+};
+
+struct EngineStats {
+  int num_running = 0;
+  int num_waiting = 0;
+  double kv_usage = 0;  // From 0 to 1: the share of pages that requests hold, in the fullest group.
+  EngineCounters counters;
+  // When a step last ended or an idle engine was given work. The engine is wedged if this grows
+  // old while requests run or wait.
+  std::chrono::steady_clock::time_point last_progress;
+  std::optional<std::string> failure;  // The back end's fault, after which nothing more is served.
+};
+
+// Cancels its request when told to or destroyed. It may outlive the request and the engine.
+class RequestHandle {
+ public:
+  RequestHandle() = default;
+  explicit RequestHandle(std::shared_ptr<std::atomic<bool>> cancelled)
+      : cancelled_(std::move(cancelled)) {}
+  RequestHandle(RequestHandle&&) noexcept = default;
+  RequestHandle& operator=(RequestHandle&& other) noexcept {
+    Cancel();
+    cancelled_ = std::move(other.cancelled_);
+    return *this;
+  }
+  ~RequestHandle() { Cancel(); }
+
+  // From any thread. A request that has not finished ends within two steps, with kCancelled.
+  void Cancel() const {
+    if (cancelled_) cancelled_->store(true, std::memory_order_relaxed);
+  }
+
+ private:
+  std::shared_ptr<std::atomic<bool>> cancelled_;
+};
+
+// All methods may be called from any thread, and none waits for a step.
+class Engine {
+ public:
+  // `cache_windows` and `vocab_size` are those of the Program that the back end was made from.
+  Engine(std::unique_ptr<Backend> backend, const std::vector<int>& cache_windows, int vocab_size,
+         const EngineOptions& options = {});
+  // Ends the requests that are left with Error(kUnavailable).
+  ~Engine();
+
+  // Throws, and then never calls the sink: kInvalidArgument (an empty prompt, a token outside the
+  // vocabulary), kContextOverflow, kOverloaded, or kUnavailable after a failure. The sink may be
+  // called before this returns, and is let go after its last event.
+  [[nodiscard]] RequestHandle Submit(Request request, std::shared_ptr<RequestSink> sink);
+
+  EngineStats stats() const;
+  const BackendInfo& info() const;  // Prompt and output together fit info().max_context.
+  int vocab_size() const;
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace nibble
