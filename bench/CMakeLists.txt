@@ -1,0 +1,8 @@
+nibble_layer(bench tests_layer)
+
+# nibble_benchmark(name target...): the program `bench_<name>`, from <name>.cc.
+function(nibble_benchmark name)
+  add_executable(bench_${name} ${name}.cc)
+  target_link_libraries(bench_${name} PRIVATE bench_layer test_support kernels_reference ${ARGN})
+endfunction()
+

@@ -26,6 +26,7 @@ struct BackendOptions {
   int max_step_tokens = 0;
   int64_t kv_cache_tokens = 0;
   double gpu_memory_utilization = 0.9;
+  bool portable_kernels = false;  // On a Hopper GPU, run the kernels of the other cards.
 };
 
 // Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up

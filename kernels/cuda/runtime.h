@@ -91,7 +91,8 @@ GraphExec Capture(cudaStream_t stream, Enqueue enqueue) {
   return GraphExec(exec);
 }
 
-// Which kernels run. The portable ones need sm_80 and 99 KB of shared memory, and run on Hopper too.
+// Which kernels run. The portable ones need sm_80 and 99 KB of shared memory, and run on Hopper
+// too.
 enum class Arch { kPortable, kHopper };
 
 // Where a kernel is launched.
