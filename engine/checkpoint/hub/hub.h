@@ -1,0 +1,46 @@
+// Finds the folder of a model, downloading it from the Hugging Face hub if need be. The cache is
+// laid out as huggingface_hub's, so each uses what the other has fetched.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace nibble {
+
+struct HubOptions {
+  // Reads HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, HF_TOKEN (or the token file), HF_HUB_OFFLINE and the
+  // CA bundle variables, with huggingface_hub's defaults. libcurl reads the proxy variables.
+  static HubOptions FromEnvironment();
+
+  std::string endpoint;
+  std::filesystem::path cache;
+  std::string token;      // Empty for none. Sent to the endpoint's origin alone.
+  std::string ca_bundle;  // Empty for the system's.
+  bool offline = false;
+};
+
+struct DownloadProgress {
+  std::string_view file;
+  uint64_t done_bytes = 0;
+  uint64_t total_bytes = 0;
+};
+
+// Called on the caller's thread as a file's bytes arrive, at most about ten times a second, and
+// once with done_bytes == total_bytes when it is whole. Throwing from it abandons the download,
+// which a later call resumes.
+using ProgressCallback = std::function<void(const DownloadProgress&)>;
+
+// `model` is a folder, which is returned as it is, or a hub name such as "owner/name"; `revision`
+// is a branch, tag or commit ("main" if empty). Only the files that serving needs are fetched. A
+// model that is whole in the cache is returned without touching the network.
+//
+// Throws Error: kNotFound, kUnauthenticated (gated or private), kUnavailable (no answer from the
+// hub, or a cache that cannot be written), kInvalidArgument (a malformed name) or kBadModel.
+std::filesystem::path ResolveModel(const std::string& model, const std::string& revision,
+                                   const HubOptions& options,
+                                   const ProgressCallback& progress = {});
+
+}  // namespace nibble
