@@ -2,7 +2,8 @@ find_package(GTest REQUIRED)
 find_package(ZLIB REQUIRED)
 
 nibble_layer(tests engine_layer)
-nibble_library(test_support FOLDERS support USES tests_layer engine_base GTest::gmock ZLIB::ZLIB)
+nibble_library(test_support FOLDERS support
+  USES tests_layer engine_base kernels_reference GTest::gmock ZLIB::ZLIB)
 
 nibble_test(tokenizer engine_tokenizer)
 nibble_test(chat engine_chat)
