@@ -32,6 +32,7 @@ struct BackendOptions {
 // Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up
 // the running streams.
 struct StepCost {
+  double seconds_per_step = 0;  // What a step costs however few its rows: reading the weights.
   double seconds_per_token = 0;
   double seconds_per_pair = 0;  // For each pair of a prefilled query and a key that it sees.
   double budget_seconds = 0;    // What prefill may add to a step in which others decode.
