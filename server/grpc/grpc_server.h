@@ -1,0 +1,32 @@
+// The gRPC listener: the API of proto/nibble/v1 over a Service, with standard health checking and
+// reflection.
+#pragma once
+
+#include <memory>
+#include <string>
+
+namespace nibble {
+
+class Service;
+
+struct GrpcOptions {
+  std::string host = "127.0.0.1";
+  int port = 50051;  // 0 takes any free port.
+};
+
+class GrpcServer {
+ public:
+  // Starts serving. `service` must outlive this. Throws Error(kUnavailable) if it cannot listen.
+  GrpcServer(Service& service, const GrpcOptions& options);
+
+  // Cancels the calls that are still open, so drain the service first.
+  ~GrpcServer();
+
+  int port() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nibble
