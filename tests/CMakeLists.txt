@@ -7,7 +7,6 @@ nibble_library(test_support FOLDERS support
 
 nibble_test(tokenizer engine_tokenizer)
 nibble_test(chat engine_chat)
-nibble_test(hub engine_hub)
 nibble_test(checkpoint engine_model)
 nibble_test(engine engine_core)
 nibble_test(kernels kernels_reference kernels_cpu engine_checkpoint)
@@ -15,3 +14,9 @@ nibble_test(parity engine_model engine_core engine_backend)
 if(NIBBLE_CUDA)
   nibble_test(cuda kernels_reference kernels_cuda)
 endif()
+
+# Small programs through which the Python tests reach a library.
+add_executable(tokenizer_driver drivers/tokenizer_driver.cc)
+target_link_libraries(tokenizer_driver PRIVATE engine_tokenizer)
+add_executable(hub_driver drivers/hub_driver.cc)
+target_link_libraries(hub_driver PRIVATE engine_hub)

@@ -2,6 +2,7 @@
 // laid out as huggingface_hub's, so each uses what the other has fetched.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -11,15 +12,19 @@
 namespace nibble {
 
 struct HubOptions {
-  // Reads HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, HF_TOKEN (or the token file), HF_HUB_OFFLINE and the
-  // CA bundle variables, with huggingface_hub's defaults. libcurl reads the proxy variables.
+  // Reads the variables that huggingface_hub reads: HF_ENDPOINT, HF_HUB_CACHE, HF_HOME, HF_TOKEN
+  // (or the token file), HF_HUB_OFFLINE, its two timeouts and the certificate variables. libcurl
+  // reads the proxy variables itself.
   static HubOptions FromEnvironment();
 
   std::string endpoint;
   std::filesystem::path cache;
   std::string token;      // Empty for none. Sent to the endpoint's origin alone.
-  std::string ca_bundle;  // Empty for the system's.
+  std::string ca_bundle;  // These two are empty for the system's certificates.
+  std::string ca_folder;
   bool offline = false;
+  std::chrono::seconds metadata_timeout{10};
+  std::chrono::seconds stall_timeout{30};  // For a download that receives nothing.
 };
 
 struct DownloadProgress {
@@ -34,11 +39,12 @@ struct DownloadProgress {
 using ProgressCallback = std::function<void(const DownloadProgress&)>;
 
 // `model` is a folder, which is returned as it is, or a hub name such as "owner/name"; `revision`
-// is a branch, tag or commit ("main" if empty). Only the files that serving needs are fetched. A
-// model that is whole in the cache is returned without touching the network.
+// is a branch, tag or commit ("main" if empty). Only the files that serving needs are fetched. If
+// the model is in the cache, the hub gets two seconds to report a newer commit, and no fault of the
+// hub's keeps the cached copy from being returned.
 //
-// Throws Error: kNotFound, kUnauthenticated (gated or private), kUnavailable (no answer from the
-// hub, or a cache that cannot be written), kInvalidArgument (a malformed name) or kBadModel.
+// Throws Error: kNotFound, kUnauthenticated (gated), kUnavailable (no answer from the
+// hub, or a cache that cannot be written), kInvalidArgument or kBadModel.
 std::filesystem::path ResolveModel(const std::string& model, const std::string& revision,
                                    const HubOptions& options,
                                    const ProgressCallback& progress = {});
