@@ -14,7 +14,7 @@ nibble_library(engine_tokenizer FOLDERS text/tokenizer
   USES engine_base PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 nibble_library(engine_chat FOLDERS text/chat text/jinja USES engine_base PkgConfig::UTF8PROC)
 nibble_library(engine_model FOLDERS model USES engine_checkpoint)
-nibble_library(engine_core FOLDERS . cache scheduler USES engine_base)
+nibble_library(engine_core FOLDERS . cache scheduler USES engine_base OpenSSL::Crypto)
 
 nibble_library(backend_cpu FOLDERS backend/cpu USES engine_base kernels_cpu)
 nibble_library(engine_backend FOLDERS backend USES backend_cpu)

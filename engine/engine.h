@@ -2,16 +2,13 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/backend/backend.h"
 #include "engine/request.h"
+#include "engine/stats.h"
 
 namespace nibble {
 
@@ -19,30 +16,6 @@ struct EngineOptions {
   int max_queued_requests = 1024;  // Beyond those that run.
   bool prefix_caching = true;
   bool speculation = true;
-};
-
-// Counts since the engine was made.
-struct EngineCounters {
-  int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Of prompts read to their end, cached tokens included.
-  int64_t generated_tokens = 0;
-  int64_t prefix_query_tokens = 0;
-  int64_t prefix_hit_tokens = 0;
-  int64_t preemptions = 0;
-  int64_t drafts = 0;  // Speculated runs of tokens.
-  int64_t draft_tokens = 0;
-  int64_t accepted_draft_tokens = 0;
-};
-
-struct EngineStats {
-  int num_running = 0;
-  int num_waiting = 0;
-  double kv_usage = 0;  // From 0 to 1: the share of pages that requests hold, in the fullest group.
-  EngineCounters counters;
-  // When a step last ended or an idle engine was given work. The engine is wedged if this grows
-  // old while requests run or wait.
-  std::chrono::steady_clock::time_point last_progress;
-  std::optional<std::string> failure;  // The back end's fault, after which nothing more is served.
 };
 
 // Cancels its request when told to or destroyed. It may outlive the request and the engine.
