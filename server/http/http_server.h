@@ -1,0 +1,26 @@
+// The OpenAI-style HTTP API over a Service, on threads of its own.
+#pragma once
+
+#include <memory>
+
+#include "server/http/http_options.h"
+
+namespace nibble {
+
+class Service;
+
+class HttpServer {
+ public:
+  // Serves from now on. Throws Error(kUnavailable), naming the address, if it cannot listen.
+  HttpServer(Service& service, const HttpOptions& options);
+  // Closes every connection. To let streams finish, call Service::Drain first.
+  ~HttpServer();
+
+  int port() const;  // The one that was chosen, if the options said 0.
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace nibble

@@ -1,0 +1,136 @@
+#include "server/http/openai_reply.h"
+
+#include <ctime>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "server/http/json_text.h"
+#include "server/http/openai_logprobs.h"
+#include "server/http/responses.h"
+
+namespace nibble::http {
+namespace {
+
+// What the objects of one reply all begin with, up to the value of "choices".
+std::string Preamble(const Generation& generation, const ReplyStyle& style) {
+  const bool chat = style.api == Api::kChat;
+  const char* chat_object = style.stream ? "chat.completion.chunk" : "chat.completion";
+  std::string text;
+  JsonText json(text);
+  json.Raw(R"({"id":)").String((chat ? "chatcmpl-" : "cmpl-") + generation.id());
+  json.Raw(R"(,"object":)").String(chat ? chat_object : "text_completion");
+  json.Raw(R"(,"created":)").Integer(std::time(nullptr));
+  json.Raw(R"(,"model":)").String(generation.model()).Raw(R"(,"choices":)");
+  return text;
+}
+
+void WriteUsage(const Usage& usage, JsonText& json) {
+  json.Raw(R"(,"usage":{"prompt_tokens":)").Integer(usage.prompt_tokens);
+  json.Raw(R"(,"completion_tokens":)").Integer(usage.completion_tokens);
+  json.Raw(R"(,"total_tokens":)").Integer(usage.prompt_tokens + usage.completion_tokens);
+  json.Raw(R"(,"prompt_tokens_details":{"cached_tokens":)").Integer(usage.cached_tokens).Raw("}}");
+}
+
+class GenerationResponder final : public Responder {
+ public:
+  GenerationResponder(std::unique_ptr<Generation> generation, const ReplyStyle& style,
+                      const Service& service)
+      : generation_(std::move(generation)),
+        style_(style),
+        service_(service),
+        preamble_(Preamble(*generation_, style)) {}
+
+  void Poll(Output& output, const Waker& wake) override {
+    if (!std::exchange(started_, true)) {
+      generation_->Watch(wake);
+      if (style_.stream) output.head = StreamHead();
+    }
+    Progress progress = generation_->Take();
+    output.done = progress.done;
+    if (style_.stream) {
+      WriteEvents(progress, output.body);
+      return;
+    }
+    for (Delta& delta : progress.deltas) reply_.Append(std::move(delta));
+    if (!progress.done) return;
+    Response response = progress.error ? ErrorResponse(*progress.error) : WholeReply();
+    output.head = std::move(response.head);
+    output.body = std::move(response.body);
+  }
+
+ private:
+  static ResponseHead StreamHead() {
+    return {.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},
+                        {"Cache-Control", "no-cache"},
+                        {"X-Accel-Buffering", "no"}},  // Or nginx would hold the events back.
+            .keep_alive = ": keep-alive\n\n"};
+  }
+
+  void WriteEvents(const Progress& progress, std::string& body) {
+    JsonText json(body);
+    for (const Delta& delta : progress.deltas) {
+      json.Raw("data: ").Raw(preamble_).Raw("[");
+      WriteChoice(delta.choice, json);
+      json.Raw("]");
+      if (style_.continuous_usage) WriteUsage(delta.usage, json);
+      json.Raw("}\n\n");
+      reply_.usage = delta.usage;
+    }
+    if (!progress.done) return;
+    if (progress.error) {
+      json.Raw("data: ").Raw(ErrorResponse(*progress.error).body).Raw("\n\n");
+    } else if (style_.final_usage) {
+      json.Raw("data: ").Raw(preamble_).Raw("[]");
+      WriteUsage(reply_.usage, json);
+      json.Raw("}\n\n");
+    }
+    json.Raw("data: [DONE]\n\n");
+  }
+
+  Response WholeReply() {
+    std::string body = preamble_;
+    JsonText json(body);
+    json.Array(reply_.choices, [&](const Choice& choice) { WriteChoice(choice, json); });
+    WriteUsage(reply_.usage, json);
+    json.Raw("}");
+    return JsonResponse(std::move(body));
+  }
+
+  void WriteChoice(const Choice& choice, JsonText& json) {
+    const bool chat = style_.api == Api::kChat;
+    json.Raw(R"({"index":)").Integer(choice.index);
+    if (chat) {
+      json.Raw(style_.stream ? R"(,"delta":{)" : R"(,"message":{)");
+      if (introduced_.insert(choice.index).second) json.Raw(R"("role":"assistant",)");
+      json.Raw(R"("content":)").String(choice.text).Raw("}");
+    } else {
+      json.Raw(R"(,"text":)").String(choice.text);
+    }
+    json.Raw(R"(,"logprobs":)");
+    if (style_.logprobs) {
+      (chat ? WriteChatLogprobs : WriteCompletionLogprobs)(choice.scores, service_, json);
+    } else {
+      json.Raw("null");
+    }
+    const char* reason = choice.end == ChoiceEnd::kStop ? R"("stop")" : R"("length")";
+    json.Raw(R"(,"finish_reason":)").Raw(choice.end ? reason : "null").Raw("}");
+  }
+
+  const std::unique_ptr<Generation> generation_;
+  const ReplyStyle style_;
+  const Service& service_;
+  const std::string preamble_;
+  bool started_ = false;
+  std::set<int> introduced_;  // The choices whose role has been sent: clients join repeated ones.
+  Reply reply_;               // Of a stream, only the usage.
+};
+
+}  // namespace
+
+std::unique_ptr<Responder> RespondWith(std::unique_ptr<Generation> generation,
+                                       const ReplyStyle& style, const Service& service) {
+  return std::make_unique<GenerationResponder>(std::move(generation), style, service);
+}
+
+}  // namespace nibble::http

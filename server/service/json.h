@@ -1,0 +1,16 @@
+// Parses JSON that a client sent, keeping the order of keys, which templates can see.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+
+namespace nibble {
+
+constexpr size_t kMaxJsonDepth = 64;
+
+// Takes time close to linear in the text. Throws Error(kInvalidArgument) naming `field`, which is
+// empty for a whole body.
+nlohmann::ordered_json ParseClientJson(std::string_view text, const std::string& field);
+
+}  // namespace nibble

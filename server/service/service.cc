@@ -1,0 +1,202 @@
+#include "server/service/service.h"
+
+#include <algorithm>
+#include <ctime>
+#include <iterator>
+#include <limits>
+#include <random>
+#include <utility>
+
+#include "engine/engine.h"
+#include "engine/text/tokenizer/tokenizer.h"
+#include "server/metrics/metrics.h"
+#include "server/service/conversation.h"
+#include "server/service/engine_generation.h"
+#include "server/service/keys.h"
+#include "server/service/validate.h"
+#include "server/service/worker_pool.h"
+
+namespace nibble {
+namespace {
+
+constexpr size_t kMaxWaitingTasks = 4096;
+
+uint64_t RandomBits() {
+  thread_local std::mt19937_64 generator = [] {
+    std::random_device device;
+    std::seed_seq seeds{device(), device(), device(), device()};
+    return std::mt19937_64(seeds);
+  }();
+  return generator();
+}
+
+std::string RandomId() {
+  std::string id(24, '0');
+  for (char& digit : id) digit = "0123456789abcdef"[RandomBits() % 16];
+  return id;
+}
+
+// Extreme values are brought to where 32-bit arithmetic still gives what they mean.
+SamplingParams SamplingOf(const GenerateRequest& request) {
+  const double temperature = request.temperature < 1e-5 ? 0 : std::min(request.temperature, 1e9);
+  return {
+      .temperature = static_cast<float>(temperature),
+      .top_p = static_cast<float>(std::max(request.top_p, 1e-9)),
+      .top_k = std::max(request.top_k, 0),
+      .min_p = static_cast<float>(request.min_p),
+      .presence_penalty = static_cast<float>(request.presence_penalty),
+      .frequency_penalty = static_cast<float>(request.frequency_penalty),
+      .repetition_penalty = static_cast<float>(request.repetition_penalty),
+      .logit_bias = {request.logit_bias.begin(), request.logit_bias.end()},
+      .seed = request.seed.value_or(RandomBits()),
+  };
+}
+
+Request SettingsOf(const GenerateRequest& request, const std::vector<int32_t>& end_tokens) {
+  std::vector<int32_t> stop_tokens = request.stop_token_ids;
+  if (!request.ignore_eos) {
+    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
+  }
+  return {
+      .max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max()),
+      .min_tokens = request.min_tokens,
+      .stop_tokens = std::move(stop_tokens),
+      .sampling = SamplingOf(request),
+      .num_top_logprobs = request.logprobs.value_or(-1),
+      .num_prompt_top_logprobs = request.echo ? request.logprobs.value_or(-1) : -1,
+      .cache_salt = request.cache_salt,
+      .priority = request.priority,
+  };
+}
+
+OutputRules RulesOf(const GenerateRequest& request) {
+  return {
+      .stops = std::vector<StopString>(request.stop.begin(), request.stop.end()),
+      .min_tokens = request.min_tokens,
+      .logprobs = request.logprobs,
+      .echo = request.echo,
+      .skip_special_tokens = request.skip_special_tokens,
+      .include_stop = request.include_stop_str_in_output,
+  };
+}
+
+// Clients recognise an overflow by the words that its message begins with.
+void RequireFit(const EncodedPrompt& prompt, int max_model_len) {
+  const char* field = prompt.is_chat ? "messages" : "prompt";
+  if (prompt.tokens.empty()) RefuseField(field, "must hold at least one token");
+  if (std::ssize(prompt.tokens) <= max_model_len) return;
+  throw Error(ErrorKind::kContextOverflow,
+              "prompt is too long: " + std::to_string(prompt.tokens.size()) + " tokens > " +
+                  std::to_string(max_model_len) + " maximum",
+              field);
+}
+
+}  // namespace
+
+struct Service::State {
+  Engine& engine;
+  const Tokenizer& tokenizer;
+  const ChatTemplate& chat_template;
+  const ServiceOptions options;
+
+  const ModelInfo model{options.model_names, engine.info().max_context, engine.vocab_size(),
+                        engine.info().device, std::time(nullptr)};
+  const KeyRing keys{options.api_keys};
+  Metrics metrics{options.model_names.at(0), engine.info()};
+  OpenChannels open{};
+  std::optional<WorkerPool> workers{std::in_place, options.num_workers, kMaxWaitingTasks};
+};
+
+Service::Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate& chat_template,
+                 ServiceOptions options)
+    : state_(new State{engine, tokenizer, chat_template, std::move(options)}) {}
+
+// The last tasks still call this object.
+Service::~Service() { state_->workers.reset(); }
+
+void Service::CheckKey(std::string_view authorization) const {
+  if (state_->keys.Admits(authorization)) return;
+  throw Error(ErrorKind::kUnauthenticated,
+              authorization.empty() ? "an API key is needed: send `Authorization: Bearer KEY`"
+                                    : "the API key is not valid");
+}
+
+const std::string& Service::ResolveModel(std::string_view model) const {
+  const std::vector<std::string>& names = state_->model.names;
+  const auto found = model.empty() ? names.begin() : std::find(names.begin(), names.end(), model);
+  if (found != names.end()) return *found;
+  std::string message = "that model is not served here; ask for `" + names.front() + "`";
+  for (size_t i = 1; i < names.size(); ++i) message += " or `" + names[i] + "`";
+  throw Error(ErrorKind::kNotFound, message, "model");
+}
+
+void Service::Post(std::function<void()> task) { state_->workers->Post(std::move(task)); }
+
+std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
+  ValidateOptions(request, model().vocab_size);
+  Job job{.id = RandomId(),
+          .model = ResolveModel(request.model),
+          .arrival = std::chrono::steady_clock::now(),
+          .choices_per_prompt = request.n,
+          .settings = SettingsOf(request, state_->options.end_tokens),
+          .rules = RulesOf(request)};
+  for (const Prompt& prompt : request.prompts) {
+    EncodedPrompt encoded{.tokens = Tokenize(prompt),
+                          .is_chat = std::holds_alternative<Conversation>(prompt)};
+    RequireFit(encoded, model().max_model_len);
+    const auto* written = std::get_if<TextPrompt>(&prompt);
+    if (written != nullptr && request.echo) encoded.text = written->text;
+    job.prompts.push_back(std::move(encoded));
+  }
+  auto generation =
+      std::make_unique<EngineGeneration>(std::move(job), state_->tokenizer, state_->metrics,
+                                         state_->open, state_->options.max_unread_tokens);
+  generation->Submit(state_->engine);
+  return generation;
+}
+
+std::vector<int32_t> Service::Tokenize(const Prompt& prompt) const {
+  if (const auto* written = std::get_if<TextPrompt>(&prompt)) {
+    return state_->tokenizer.Encode(written->text, written->add_special_tokens);
+  }
+  if (const auto* conversation = std::get_if<Conversation>(&prompt)) {
+    const RenderedChat chat = RenderConversation(state_->chat_template, *conversation);
+    std::vector<ByteRange> ranges;
+    for (const auto& range : chat.data_ranges) ranges.push_back({range.begin, range.end});
+    return state_->tokenizer.EncodeChat(chat.text, ranges);
+  }
+  const auto& tokens = std::get<TokenPrompt>(prompt);
+  ValidateTokens(tokens, model().vocab_size, "prompt");
+  return tokens;
+}
+
+std::string Service::Detokenize(std::span<const int32_t> tokens) const {
+  ValidateTokens(tokens, model().vocab_size, "tokens");
+  return state_->tokenizer.Decode(tokens, /*skip_special_tokens=*/false);
+}
+
+const ModelInfo& Service::model() const { return state_->model; }
+
+std::string_view Service::TokenBytes(int32_t token) const {
+  return state_->tokenizer.TokenBytes(token);
+}
+
+std::optional<std::string> Service::WhyNotAlive() const {
+  const EngineStats stats = state_->engine.stats();
+  if (stats.failure) return "the engine has failed: " + *stats.failure;
+  const bool has_work = stats.num_running + stats.num_waiting > 0;
+  const auto stall = std::chrono::steady_clock::now() - stats.last_progress;
+  if (has_work && stall > state_->options.max_stall) return "the engine has stopped making steps";
+  return std::nullopt;
+}
+
+std::optional<std::string> Service::WhyNotReady() const {
+  if (state_->open.draining()) return "the server is shutting down";
+  return WhyNotAlive();
+}
+
+std::string Service::MetricsText() const { return state_->metrics.Render(state_->engine.stats()); }
+
+int Service::Drain(std::chrono::milliseconds grace) { return state_->open.Drain(grace); }
+
+}  // namespace nibble

@@ -1,0 +1,83 @@
+// Everything that serving needs but a wire format: keys, validation, templates, tokens, text,
+// health and metrics. HTTP and gRPC are translations to and from this class.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/service/generation.h"
+#include "server/service/request.h"
+
+namespace nibble {
+
+class ChatTemplate;
+class Engine;
+class Tokenizer;
+
+struct ServiceOptions {
+  std::vector<std::string> model_names;  // At least one. The first labels the metrics.
+  std::vector<int32_t> end_tokens;       // The model's: they end a reply unless `ignore_eos`.
+  std::vector<std::string> api_keys;     // None: everybody is let in.
+  int num_workers = 2;
+  // The engine counts as wedged when it has work and no step ends for this long.
+  std::chrono::milliseconds max_stall = std::chrono::minutes(2);
+  // A request fails when its client falls this far behind.
+  int max_unread_tokens = 32768;
+};
+
+struct ModelInfo {
+  std::vector<std::string> names;
+  int max_model_len = 0;
+  int vocab_size = 0;
+  std::string device;
+  int64_t created = 0;  // Unix time.
+};
+
+// All methods may be called from any thread. Failures are thrown as Error.
+class Service {
+ public:
+  // The first three must outlive this, and this the transports.
+  Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate& chat_template,
+          ServiceOptions options);
+  ~Service();
+
+  // `authorization` is "Bearer KEY", a bare key, or empty. Throws kUnauthenticated.
+  void CheckKey(std::string_view authorization) const;
+
+  // The served name that `model` stands for: itself, or the first if it is empty. Throws kNotFound.
+  const std::string& ResolveModel(std::string_view model) const;
+
+  // Runs `task`, which must not throw, on the worker pool. Throws kOverloaded if too many wait.
+  void Post(std::function<void()> task);
+
+  // These three take time that grows with their input: call them in a posted task.
+  std::unique_ptr<Generation> Generate(const GenerateRequest& request);
+  std::vector<int32_t> Tokenize(const Prompt& prompt) const;
+  std::string Detokenize(std::span<const int32_t> tokens) const;  // Control tokens included.
+
+  const ModelInfo& model() const;
+  // What a token stands for, which may be part of a character.
+  std::string_view TokenBytes(int32_t token) const;
+
+  // The probes never wait for the engine. Each gives a reason, or nothing when all is well.
+  std::optional<std::string> WhyNotAlive() const;  // The engine has failed or is wedged.
+  std::optional<std::string> WhyNotReady() const;  // The same, or a drain has begun.
+  std::string MetricsText() const;                 // In Prometheus's text format.
+
+  // Refuses new generations and waits for the open ones. Those left after `grace` are ended with
+  // kUnavailable and given a second to tell their clients. Returns how many were cut short.
+  int Drain(std::chrono::milliseconds grace);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nibble
