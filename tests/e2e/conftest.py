@@ -1,0 +1,38 @@
+"""Fixtures for the black-box tests: the real binary, serving SmolLM2-135M-Instruct."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+from harness import serve_test_model
+
+
+@pytest.fixture(scope="session")
+def model_dir():
+    if not os.environ.get("NIBBLE_TEST_MODEL"):
+        pytest.skip("NIBBLE_TEST_MODEL does not name the folder of SmolLM2-135M-Instruct")
+    return Path(os.environ["NIBBLE_TEST_MODEL"])
+
+
+@pytest.fixture(scope="session")
+def server(model_dir):
+    """One server for all tests that need no flags of their own."""
+    with serve_test_model(model_dir, "--kv-cache-tokens=16384", "--max-num-seqs=32") as shared:
+        yield shared
+        assert shared.stop() == 0, shared.log()
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with server.client() as official:
+        yield official
+
+
+@pytest.fixture
+def start_server(model_dir):
+    """`start_server(*flags, env=None)` starts a server that ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, env=None: stack.enter_context(
+            serve_test_model(model_dir, "--kv-cache-tokens=4096", *flags, env=env)
+        )
