@@ -1,1 +1,16 @@
 nibble_library(kernels_cpu FOLDERS . USES kernels_layer)
+
+# Each instruction set compiles the same kernels once, in a file of its own with its own flags.
+# Their register tiles exist only after unrolling, so they are optimized in every kind of build.
+function(nibble_instruction_set name)
+  add_library(kernels_${name} OBJECT simd/${name}.cc)
+  set_target_properties(kernels_${name} PROPERTIES UNITY_BUILD OFF)
+  target_compile_options(kernels_${name} PRIVATE -O2 ${ARGN})
+  target_link_libraries(kernels_${name} PRIVATE kernels_layer)
+  target_sources(kernels_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+nibble_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  nibble_instruction_set(avx2 -mavx2 -mfma -mf16c)
+endif()

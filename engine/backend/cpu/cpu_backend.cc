@@ -1,0 +1,69 @@
+#include "engine/backend/cpu/cpu_backend.h"
+
+#include "engine/backend/cpu/executor.h"
+#include "engine/backend/cpu/host_limits.h"
+#include "engine/base/error.h"
+#include "kernels/cpu/sampler.h"
+
+namespace nibble {
+namespace cpu {
+namespace {
+
+const KernelTable& ChooseKernels(const BackendOptions& options) {
+  const std::vector<const KernelTable*> tables = SupportedKernels();
+  return options.portable_kernels ? *tables.back() : *tables.front();
+}
+
+// Every call returns when its work is done.
+class CpuBackend : public Backend {
+ public:
+  CpuBackend(const Program& program, const BackendOptions& options)
+      : kernels_(ChooseKernels(options)),
+        pool_(options.threads > 0 ? options.threads : UsableThreads()),
+        info_(ChooseLimits(program, options,
+                           {pool_.num_threads(), AvailableMemoryBytes(), kernels_.name})),
+        executor_({kernels_, pool_}, program, info_) {
+    for (int i = 0; i < pool_.num_threads(); ++i) {
+      samplers_.emplace_back(kernels_, program.vocab_size);
+    }
+    results_.reserve(info_.max_logit_rows);
+  }
+
+  const BackendInfo& info() const override { return info_; }
+
+  void Forward(const StepPlan& plan) override {
+    if (std::ssize(plan.tokens) > info_.max_step_tokens ||
+        std::ssize(plan.logit_rows) > info_.max_logit_rows) {
+      throw Error(ErrorKind::kInternal, "a step has more rows than the back end made room for");
+    }
+    executor_.Forward(plan, results_);
+  }
+
+  void Sample(const SamplePlan& plan) override {
+    results_.resize(plan.rows.size());
+    pool_.ForEach(static_cast<int>(plan.rows.size()), [&](int row, int thread) {
+      results_[row] =
+          samplers_[thread].Sample(executor_.Logits(row), plan.rows[row], plan.adjustments);
+    });
+  }
+
+  std::span<const SampleResult> Collect() override { return results_; }
+
+ private:
+  const KernelTable& kernels_;
+  ThreadPool pool_;
+  const BackendInfo info_;
+  Executor executor_;
+  std::vector<Sampler> samplers_;  // By thread.
+  std::vector<SampleResult> results_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> MakeCpuBackend(const Program& program, const BackendOptions& options) {
+  cpu::CheckSupported(program);
+  return std::make_unique<cpu::CpuBackend>(program, options);
+}
+
+}  // namespace nibble

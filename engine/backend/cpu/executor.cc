@@ -1,0 +1,167 @@
+#include "engine/backend/cpu/executor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/rotary.h"
+
+namespace nibble::cpu {
+namespace {
+
+// A row takes about as long as handing work to another thread does.
+constexpr int kRowsPerClaim = 4;
+
+int MostHeads(const Program& program) {
+  int most = 0;
+  for (const Op& op : program.ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      most = std::max(most, attention->shape.num_heads);
+    }
+  }
+  return most;
+}
+
+Affine AffineOf(const PackedLinear& linear) {
+  return {linear.weights, linear.bias.empty() ? nullptr : linear.bias.data()};
+}
+
+}  // namespace
+
+Executor::Executor(const Context& context, const Program& program, const BackendInfo& limits)
+    : context_(context),
+      weights_(context.pool, WeightsInOrderOfUse(program)),
+      stages_(Lower(program, weights_)),
+      rotary_tables_(program.rotary_tables),
+      cache_layout_(program),
+      attention_(context, limits.max_step_tokens * MostHeads(program)),
+      places_(limits.max_step_tokens) {
+  const int max_rows = limits.max_step_tokens;
+  for (const size_t page_stride : cache_layout_.page_strides) {
+    caches_.push_back(MapArray<uint16_t>(page_stride * limits.num_pages));
+  }
+  for (const int width : program.value_widths) values_.emplace_back(max_rows, width);
+  values_.emplace_back(limits.max_logit_rows, std::get<LogitsOp>(program.ops.back()).head->rows());
+  for (const RotaryTable& table : rotary_tables_) {
+    turns_.emplace_back(max_rows, 2 * table.frequencies.size());
+  }
+  const size_t widest = *std::max_element(program.value_widths.begin(), program.value_widths.end());
+  blocks_ = MapArray<ActivationBlock>(widest / kBlockCols * max_rows);
+  projections_.reserve(values_.size());  // No two parts of a stage write one value.
+}
+
+void Executor::Forward(const StepPlan& plan, std::span<const SampleResult> last_samples) {
+  plan_ = &plan;
+  num_rows_ = static_cast<int>(plan.tokens.size());
+  PlaceRows(last_samples);
+  for (size_t i = 0; i < stages_.size() && num_rows_ > 0; ++i) {
+    std::visit([this](const auto& stage) { Run(stage); }, stages_[i]);
+  }
+}
+
+void Executor::PlaceRows(std::span<const SampleResult> last_samples) {
+  for (const AttentionChunk& chunk : plan_->chunks) {
+    for (int i = 0; i < chunk.num_rows; ++i) {
+      int32_t token = plan_->tokens[chunk.first_row + i];
+      if (token < 0) token = std::max(last_samples[PendingRow(token)].chosen.token, 0);
+      places_[chunk.first_row + i] = {token, chunk.num_keys - chunk.num_rows + i,
+                                      chunk.first_table_entry};
+    }
+  }
+  for (size_t table = 0; table < turns_.size(); ++table) {
+    for (int row = 0; row < num_rows_; ++row) {
+      ComputeTurns(rotary_tables_[table].frequencies, places_[row].position,
+                   turns_[table].Row(row));
+    }
+  }
+}
+
+LayerCache Executor::CacheOf(const CacheSite& site) const {
+  return {caches_[site.cache_group].get() + cache_layout_.layer_offsets[site.layer],
+          cache_layout_.page_strides[site.cache_group]};
+}
+
+void Executor::Run(const RowStage& stage) {
+  context_.pool.ForRanges(num_rows_, kRowsPerClaim, [&](int begin, int end) {
+    for (int row = begin; row < end; ++row) {
+      for (const RowOp& any : stage.ops) std::visit([&](const auto& op) { Apply(op, row); }, any);
+    }
+  });
+}
+
+void Executor::Run(const LinearStage& stage) {
+  projections_.clear();
+  for (const LinearPart& part : stage.parts) {
+    projections_.push_back({.affine = AffineOf(part.linear),
+                            .out = values_[part.out].Row(0),
+                            .adds_to_out = part.adds_to_out,
+                            .gate = AffineOf(part.gate),
+                            .activation = part.activation});
+  }
+  Linear(context_, projections_, {values_[stage.in].Row(0), blocks_.get(), num_rows_});
+}
+
+void Executor::Run(const AttentionStage& stage) {
+  attention_.Run({.shape = stage.site.shape,
+                  .cache = CacheOf(stage.site),
+                  .chunks = plan_->chunks,
+                  .page_tables = plan_->page_tables[stage.site.cache_group].data(),
+                  .queries = values_[stage.queries].Row(0),
+                  .out = values_[stage.out].Row(0)});
+}
+
+void Executor::Run(const SelectStage& stage) {
+  num_rows_ = static_cast<int>(plan_->logit_rows.size());
+  for (const ValueId id : stage.live_values) {
+    const Rows& value = values_[id];
+    for (int row = 0; row < num_rows_; ++row) {
+      std::memmove(value.Row(row), value.Row(plan_->logit_rows[row]), value.width * sizeof(float));
+    }
+  }
+}
+
+void Executor::Apply(const EmbedRow& op, int row) {
+  UnpackRow(*op.table, places_[row].token, values_[op.out].Row(row));
+}
+
+void Executor::Apply(const NormOp& op, int row) {
+  const int run = static_cast<int>(op.gain.size());
+  for (int col = 0; col < values_[op.in].width; col += run) {
+    context_.kernels.rms_norm(values_[op.in].Row(row) + col, op.gain.data(), op.epsilon, run,
+                              values_[op.out].Row(row) + col);
+  }
+}
+
+void Executor::Apply(const RotaryOp& op, int row) {
+  const Rows& turns = turns_[op.table];
+  for (const ValueId id : {op.queries, op.keys}) {
+    for (int col = 0; col < values_[id].width; col += turns.width) {
+      context_.kernels.rotate(turns.Row(row), turns.width, values_[id].Row(row) + col);
+    }
+  }
+}
+
+void Executor::Apply(const GatedActivationOp& op, int row) {
+  const Rows& out = values_[op.out];
+  context_.kernels.gated_activation(op.activation, values_[op.gate].Row(row),
+                                    values_[op.up].Row(row), out.width, out.Row(row));
+}
+
+void Executor::Apply(const AddOp& op, int row) {
+  const Rows& sum = values_[op.sum];
+  context_.kernels.add(sum.Row(row), values_[op.addend].Row(row), sum.width, sum.Row(row));
+}
+
+void Executor::Apply(const QuantizeRow& op, int row) {
+  const int num_blocks = values_[op.in].width / kBlockCols;
+  context_.kernels.quantize(values_[op.in].Row(row), num_blocks,
+                            &blocks_[static_cast<size_t>(row) * num_blocks]);
+}
+
+void Executor::Apply(const AppendRow& op, int row) {
+  const RowPlace& place = places_[row];
+  const int32_t* table = &plan_->page_tables[op.site.cache_group][place.first_table_entry];
+  AppendToCache(context_.kernels, op.site.shape, CacheOf(op.site), table, place.position,
+                values_[op.keys].Row(row), values_[op.values].Row(row));
+}
+
+}  // namespace nibble::cpu

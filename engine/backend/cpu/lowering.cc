@@ -1,0 +1,198 @@
+#include "engine/backend/cpu/lowering.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "engine/base/error.h"
+#include "kernels/cpu/attention.h"
+
+namespace nibble::cpu {
+namespace {
+
+struct Operands {
+  std::vector<ValueId> reads;
+  std::vector<ValueId> overwrites;
+};
+
+struct OperandsOf {
+  Operands operator()(const EmbedOp& op) const { return {{}, {op.out}}; }
+  Operands operator()(const NormOp& op) const { return {{op.in}, {op.out}}; }
+  Operands operator()(const LinearOp& op) const { return {{op.in}, {op.out}}; }
+  Operands operator()(const RotaryOp& op) const { return {{op.queries, op.keys}, {}}; }
+  Operands operator()(const GatedActivationOp& op) const { return {{op.gate, op.up}, {op.out}}; }
+  Operands operator()(const AddOp& op) const { return {{op.sum, op.addend}, {}}; }
+  Operands operator()(const LogitsOp& op) const { return {{op.in}, {}}; }
+  Operands operator()(const AttentionOp& op) const {
+    return {{op.queries, op.keys, op.values}, {op.out}};
+  }
+};
+
+bool Contains(const std::vector<ValueId>& values, ValueId value) {
+  return std::find(values.begin(), values.end(), value) != values.end();
+}
+
+// Whether an operation needs to know which token or position a row stands for.
+bool NeedsEveryRow(const Op& op) {
+  return std::holds_alternative<EmbedOp>(op) || std::holds_alternative<RotaryOp>(op) ||
+         std::holds_alternative<AttentionOp>(op);
+}
+
+class Lowering {
+ public:
+  Lowering(const Program& program, const PackedWeights& weights)
+      : program_(program), weights_(weights) {}
+
+  std::vector<Stage> Run() && {
+    const std::vector<Op>& ops = program_.ops;
+    const size_t select_at = ops.rend() - std::find_if(ops.rbegin(), ops.rend(), NeedsEveryRow);
+    while (next_ < ops.size()) {
+      if (next_ == select_at) SelectRows();
+      std::visit([this](const auto& op) { Take(op); }, ops[next_++]);
+    }
+    return std::move(stages_);
+  }
+
+ private:
+  template <typename RowwiseOp>
+  void Take(const RowwiseOp& op) {
+    if (stages_.empty() || !std::holds_alternative<RowStage>(stages_.back())) {
+      stages_.emplace_back(RowStage{});
+    }
+    std::get<RowStage>(stages_.back()).ops.emplace_back(op);
+  }
+
+  void Take(const EmbedOp& op) { Take(EmbedRow{&weights_.Of(*op.table), op.out}); }
+
+  void Take(const AttentionOp& op) {
+    const CacheSite site = {op.shape, op.cache_group, num_layers_++};
+    Take(AppendRow{site, op.keys, op.values});
+    stages_.emplace_back(AttentionStage{site, op.queries, op.out});
+  }
+
+  void Take(const LogitsOp& op) {
+    Emit({op.in, {{.linear = {&weights_.Of(*op.head)}, .out = LogitsValue(program_)}}});
+  }
+
+  // Takes every following linear of the same input with it.
+  void Take(const LinearOp& first) {
+    LinearStage stage = {first.in, {PartFor(first)}};
+    for (const LinearOp* op = Peek<LinearOp>();
+         op != nullptr && op->in == stage.in && !Touches(stage, op->out); op = Peek<LinearOp>()) {
+      stage.parts.push_back(PartFor(*op));
+      ++next_;
+    }
+    FuseActivation(stage);
+    FuseAdd(stage);
+    Emit(std::move(stage));
+  }
+
+  void FuseActivation(LinearStage& stage) {
+    const auto* op = Peek<GatedActivationOp>();
+    if (op == nullptr || stage.parts.size() != 2 || op->out == stage.in) return;
+    const LinearPart& gate = stage.parts[0];
+    const LinearPart& up = stage.parts[1];
+    if (gate.out != op->gate || up.out != op->up) return;
+    if (IsLiveAt(next_ + 1, op->gate) || IsLiveAt(next_ + 1, op->up)) return;
+    stage.parts = {
+        {.linear = up.linear, .out = op->out, .gate = gate.linear, .activation = op->activation}};
+    ++next_;
+  }
+
+  void FuseAdd(LinearStage& stage) {
+    const auto* op = Peek<AddOp>();
+    LinearPart& part = stage.parts.back();
+    if (op == nullptr || op->addend != part.out) return;
+    if (Touches(stage, op->sum) || IsLiveAt(next_ + 1, op->addend)) return;
+    part.out = op->sum;
+    part.adds_to_out = true;
+    ++next_;
+  }
+
+  void Emit(LinearStage stage) {
+    const auto is_quantized = [](const PackedLinear& linear) {
+      return linear.weights != nullptr && linear.weights->format.quantized();
+    };
+    if (std::any_of(stage.parts.begin(), stage.parts.end(), [&](const LinearPart& part) {
+          return is_quantized(part.linear) || is_quantized(part.gate);
+        })) {
+      Take(QuantizeRow{stage.in});
+    }
+    stages_.emplace_back(std::move(stage));
+  }
+
+  void SelectRows() {
+    SelectStage stage;
+    for (ValueId value = 0; value < LogitsValue(program_); ++value) {
+      if (IsLiveAt(next_, value)) stage.live_values.push_back(value);
+    }
+    stages_.emplace_back(std::move(stage));
+  }
+
+  template <typename Kind>
+  const Kind* Peek() const {
+    return next_ < program_.ops.size() ? std::get_if<Kind>(&program_.ops[next_]) : nullptr;
+  }
+
+  LinearPart PartFor(const LinearOp& op) const {
+    return {.linear = {&weights_.Of(*op.weights), op.bias}, .out = op.out};
+  }
+
+  static bool Touches(const LinearStage& stage, ValueId value) {
+    return value == stage.in ||
+           std::any_of(stage.parts.begin(), stage.parts.end(),
+                       [value](const LinearPart& part) { return part.out == value; });
+  }
+
+  // Whether what the value holds before operation `index` is ever read.
+  bool IsLiveAt(size_t index, ValueId value) const {
+    for (; index < program_.ops.size(); ++index) {
+      const Operands operands = std::visit(OperandsOf{}, program_.ops[index]);
+      if (Contains(operands.reads, value)) return true;
+      if (Contains(operands.overwrites, value)) return false;
+    }
+    return false;
+  }
+
+  const Program& program_;
+  const PackedWeights& weights_;
+  size_t next_ = 0;
+  int num_layers_ = 0;
+  std::vector<Stage> stages_;
+};
+
+}  // namespace
+
+void CheckSupported(const Program& program) {
+  if (program.ops.empty() || !std::holds_alternative<LogitsOp>(program.ops.back())) {
+    throw Error(ErrorKind::kInternal, "a program must end with its logits");
+  }
+  for (const Op& op : program.ops) {
+    const auto* attention = std::get_if<AttentionOp>(&op);
+    if (attention != nullptr && !IsSupportedHeadDim(attention->shape.head_dim)) {
+      throw Error(ErrorKind::kBadModel,
+                  "the head size is " + std::to_string(attention->shape.head_dim) +
+                      ", and on the CPU it must be a multiple of 32 up to 256");
+    }
+    const auto* linear = std::get_if<LinearOp>(&op);
+    if (linear != nullptr && linear->in == linear->out) {
+      throw Error(ErrorKind::kInternal, linear->site + " must not overwrite its own input");
+    }
+  }
+}
+
+std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program) {
+  std::vector<const WeightSource*> sources;
+  for (const Op& op : program.ops) {
+    if (const auto* embed = std::get_if<EmbedOp>(&op)) sources.push_back(embed->table.get());
+    if (const auto* linear = std::get_if<LinearOp>(&op)) sources.push_back(linear->weights.get());
+    if (const auto* logits = std::get_if<LogitsOp>(&op)) sources.push_back(logits->head.get());
+  }
+  return sources;
+}
+
+std::vector<Stage> Lower(const Program& program, const PackedWeights& weights) {
+  return Lowering(program, weights).Run();
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,88 @@
+// Turns a program into stages, each one parallel pass, by fusing neighbouring operations. Fusing
+// changes no bit of any result.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "engine/model/program.h"
+#include "kernels/cpu/packed_weights.h"
+
+namespace nibble::cpu {
+
+struct EmbedRow {
+  const PackedMatrix* table;
+  ValueId out;
+};
+
+// Rounds a value into the one buffer of int8 blocks, which the next LinearStage reads.
+struct QuantizeRow {
+  ValueId in;
+};
+
+struct CacheSite {
+  AttentionShape shape;
+  int cache_group;
+  int layer;  // Counts the program's attention operations.
+};
+
+struct AppendRow {
+  CacheSite site;
+  ValueId keys;
+  ValueId values;
+};
+
+using RowOp =
+    std::variant<EmbedRow, NormOp, RotaryOp, GatedActivationOp, AddOp, QuantizeRow, AppendRow>;
+
+// Operations that look at no other row, so one thread takes a row through all of them.
+struct RowStage {
+  std::vector<RowOp> ops;
+};
+
+struct PackedLinear {
+  const PackedMatrix* weights = nullptr;
+  std::vector<float> bias;
+};
+
+// See Projection.
+struct LinearPart {
+  PackedLinear linear;
+  ValueId out = 0;
+  bool adds_to_out = false;
+  PackedLinear gate;
+  Activation activation = Activation::kSilu;
+};
+
+struct LinearStage {
+  ValueId in;
+  std::vector<LinearPart> parts;
+};
+
+struct AttentionStage {
+  CacheSite site;
+  ValueId queries;
+  ValueId out;
+};
+
+// Drops the rows whose logits are not wanted, as soon as no other row can depend on them.
+struct SelectStage {
+  std::vector<ValueId> live_values;
+};
+
+using Stage = std::variant<RowStage, LinearStage, AttentionStage, SelectStage>;
+
+// The value, one past the program's own, that the last stage writes.
+inline ValueId LogitsValue(const Program& program) {
+  return static_cast<ValueId>(program.value_widths.size());
+}
+
+// Throws when the program breaks a rule of the CPU kernels, and names the rule.
+void CheckSupported(const Program& program);
+
+std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program);
+
+// The stages point into `weights`, and keep nothing of `program`.
+std::vector<Stage> Lower(const Program& program, const PackedWeights& weights);
+
+}  // namespace nibble::cpu

@@ -1,0 +1,133 @@
+#include "engine/backend/cpu/sizing.h"
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+
+#include "engine/backend/cpu/lowering.h"
+#include "engine/base/error.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/packed_weights.h"
+
+namespace nibble::cpu {
+namespace {
+
+// Past a few dozen rows a CPU is bound by arithmetic, and more streams only slow each other.
+constexpr int kDefaultSequences = 64;
+constexpr int kMaxDefaultStepTokens = 512;
+constexpr double kDefaultStepSeconds = 2;
+// Scoring a prompt reads the head once for this many rows.
+constexpr int kMinLogitRows = 64;
+// Reusable prefixes fill any cache in time, so it grows past this only to hold one whole context.
+constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
+constexpr double kDefaultShareOfMemory = 0.6;
+
+// Of one core with AVX2, roughly, a second.
+constexpr double kIntegerMultiplyAdds = 70e9;
+constexpr double kFloatMultiplyAdds = 30e9;
+constexpr double kCoreReadBytes = 14e9;
+constexpr int kCoresThatFillMemory = 8;
+
+std::string Mebibytes(int64_t bytes) { return std::to_string(bytes >> 20) + " MiB"; }
+
+StepCost EstimateCost(const Program& program, int64_t weight_bytes, int num_threads) {
+  StepCost cost;
+  for (const Op& op : program.ops) {
+    if (const auto* linear = std::get_if<LinearOp>(&op)) {
+      const WeightSource& weights = *linear->weights;
+      const double rate = weights.format().bits == 4 ? kIntegerMultiplyAdds : kFloatMultiplyAdds;
+      cost.seconds_per_token += 1.0 * weights.rows() * weights.cols() / rate / num_threads;
+    } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      const AttentionShape& shape = attention->shape;
+      cost.seconds_per_pair +=
+          2.0 * shape.num_heads * shape.head_dim / kFloatMultiplyAdds / num_threads;
+    }
+  }
+  cost.seconds_per_step =
+      weight_bytes / kCoreReadBytes / std::min(num_threads, kCoresThatFillMemory);
+  // Enough rows that reading the weights is a small part of the step.
+  cost.budget_seconds = std::max(0.15, 32 * cost.seconds_per_token);
+  return cost;
+}
+
+void ChooseStepLimits(const BackendOptions& options, BackendInfo& info) {
+  info.max_sequences = options.max_sequences > 0 ? options.max_sequences : kDefaultSequences;
+  info.max_step_tokens = options.max_step_tokens;
+  if (info.max_step_tokens <= 0) {
+    const double tokens = kDefaultStepSeconds / info.cost.seconds_per_token;
+    info.max_step_tokens =
+        std::max<int>(std::min<double>(tokens, kMaxDefaultStepTokens), info.max_sequences);
+  }
+  info.max_sequences = std::min(info.max_sequences, info.max_step_tokens);
+  info.max_logit_rows = std::min(std::max(info.max_sequences, kMinLogitRows), info.max_step_tokens);
+}
+
+int64_t ActivationBytes(const Program& program, const BackendInfo& info) {
+  const int64_t width =
+      std::accumulate(program.value_widths.begin(), program.value_widths.end(), int64_t{0});
+  const int64_t logits = int64_t{info.max_logit_rows} * program.vocab_size;
+  return (width * info.max_step_tokens + logits) * int64_t{sizeof(float)};
+}
+
+int64_t ChoosePages(const BackendOptions& options, int max_sequences, int64_t page_bytes,
+                    int64_t spare_bytes) {
+  if (options.kv_cache_tokens > 0) {
+    const int64_t pages = (options.kv_cache_tokens - 1) / kPageSize + 1;
+    if (pages <= spare_bytes / page_bytes) return pages;
+    throw Error(ErrorKind::kInvalidArgument,
+                "--kv-cache-tokens " + std::to_string(options.kv_cache_tokens) +
+                    " does not fit: the " + Mebibytes(spare_bytes) + " of memory left hold " +
+                    std::to_string(spare_bytes / page_bytes * kPageSize) + " tokens");
+  }
+  const auto context_pages = DivideUp<int64_t>(options.max_context, kPageSize);
+  const int64_t wanted =
+      std::clamp(kDefaultCacheBytes / page_bytes, context_pages, context_pages * max_sequences);
+  const auto affordable = static_cast<int64_t>(kDefaultShareOfMemory * spare_bytes / page_bytes);
+  return std::max<int64_t>(std::min(wanted, affordable), 1);
+}
+
+}  // namespace
+
+CacheLayout::CacheLayout(const Program& program) : page_strides(program.cache_windows.size()) {
+  for (const Op& op : program.ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      layer_offsets.push_back(page_strides[attention->cache_group]);
+      page_strides[attention->cache_group] += PageElements(attention->shape);
+    }
+  }
+  // An odd number of 4 KiB units, or one head's pages would compete for a few sets of each cache.
+  constexpr size_t kUnit = 4096 / sizeof(uint16_t);
+  for (size_t& stride : page_strides) stride = (DivideUp(stride, kUnit) | 1) * kUnit;
+}
+
+BackendInfo ChooseLimits(const Program& program, const BackendOptions& options,
+                         const Machine& machine) {
+  BackendInfo info;
+  info.device = "CPU, " + std::to_string(machine.num_threads) +
+                (machine.num_threads == 1 ? " thread, " : " threads, ") + machine.instruction_set;
+  info.weight_bytes = PackedWeights::SizeBytes(WeightsInOrderOfUse(program));
+  info.cost = EstimateCost(program, info.weight_bytes, machine.num_threads);
+  ChooseStepLimits(options, info);
+
+  const std::vector<size_t> strides = CacheLayout(program).page_strides;
+  const int64_t page_bytes =
+      std::max<size_t>(std::accumulate(strides.begin(), strides.end(), size_t{0}), 1) *
+      sizeof(uint16_t);
+  const int64_t fixed_bytes = info.weight_bytes + ActivationBytes(program, info);
+  if (fixed_bytes + page_bytes > machine.available_bytes) {
+    throw Error(ErrorKind::kUnavailable,
+                "the model needs " + Mebibytes(fixed_bytes + page_bytes) + " of memory and " +
+                    Mebibytes(machine.available_bytes) +
+                    " are available; try --quantization int4, a lower --max-num-batched-tokens or "
+                    "a smaller model");
+  }
+  const int64_t pages =
+      ChoosePages(options, info.max_sequences, page_bytes, machine.available_bytes - fixed_bytes);
+  info.page_size = kPageSize;
+  info.num_pages = static_cast<int>(pages);
+  info.kv_cache_bytes = pages * page_bytes;
+  info.max_context = static_cast<int>(std::min<int64_t>(options.max_context, pages * kPageSize));
+  return info;
+}
+
+}  // namespace nibble::cpu

@@ -1,0 +1,58 @@
+// The single-threaded kernels of one instruction set, chosen at run time. No pointer needs to be
+// aligned, and an element's result does not depend on how many others a call covers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/activation.h"
+#include "kernels/cpu/layout.h"
+#include "kernels/dequantize.h"
+
+namespace nibble::cpu {
+
+// Turns a logit into 2^((logit - largest) * scale), or into 0 when either minimum is missed.
+struct LogitWeighting {
+  float largest;
+  float scale;
+  float min_logit;
+  float min_weight;
+};
+
+struct KernelTable {
+  const char* name;
+
+  void (*dequantize_row)(const DequantizeInt4Params& params, int64_t row);
+  // A value that is not finite makes every product with its block NaN.
+  void (*quantize)(const float* in, int num_blocks, ActivationBlock* out);
+  // `out` is [in.num_tokens][kPanelRows].
+  void (*multiply_panel)(const PackedMatrix& matrix, int panel, const Activations& in, float* out);
+
+  // These may work in place.
+  void (*rms_norm)(const float* in, const float* gain, float epsilon, int count, float* out);
+  void (*gated_activation)(Activation activation, const float* gate, const float* up, int count,
+                           float* out);
+  void (*add)(const float* a, const float* b, int count, float* out);
+  void (*scale)(const float* in, float factor, int count, float* out);
+  // `turns` holds head_dim / 2 cosines, then as many sines.
+  void (*rotate)(const float* turns, int head_dim, float* head);
+
+  // Saturates at the largest finite fp16. `count` is a multiple of 16.
+  void (*to_f16)(const float* in, int count, uint16_t* out);
+  // The queries' ranges of keys ascend, and together cover the segment. One result a query.
+  void (*attend)(const KeySegment& keys, const AttentionQuery* queries, int num_queries,
+                 PartialAttention* out);
+  void (*merge)(const PartialAttention& next, int head_dim, PartialAttention& total);
+
+  // NaN if any value is.
+  float (*largest)(const float* values, int count);
+  // The first index in [begin, end) whose value is at least `threshold`, else `end`.
+  int (*find_at_least)(const float* values, int begin, int end, float threshold);
+  // Returns the weights' sum.
+  float (*weigh)(const LogitWeighting& weighting, const float* logits, int count, float* weights);
+};
+
+// The tables that this CPU can run, the fastest first. The last runs on any CPU.
+std::vector<const KernelTable*> SupportedKernels();
+
+}  // namespace nibble::cpu

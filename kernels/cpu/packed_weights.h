@@ -1,0 +1,30 @@
+// Packs weight matrices into the layout of PackedMatrix, and owns them.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "kernels/cpu/context.h"
+#include "kernels/cpu/memory.h"
+
+namespace nibble::cpu {
+
+class PackedWeights {
+ public:
+  // The matrices lie end to end in the order given. A source named twice is packed once.
+  PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources);
+
+  const PackedMatrix& Of(const WeightSource& source) const { return matrices_.at(&source); }
+
+  // The memory that these would take.
+  static size_t SizeBytes(std::span<const WeightSource* const> sources);
+
+ private:
+  std::unordered_map<const WeightSource*, PackedMatrix> matrices_;
+  MappedArray<uint8_t> memory_;
+};
+
+// Expands one row into matrix.cols floats: a token's embedding.
+void UnpackRow(const PackedMatrix& matrix, int row, float* out);
+
+}  // namespace nibble::cpu

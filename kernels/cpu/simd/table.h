@@ -1,0 +1,30 @@
+// Every kernel, built from the primitives that the including file has defined.
+#pragma once
+
+#include "kernels/cpu/simd/attend.h"
+#include "kernels/cpu/simd/matmul.h"
+#include "kernels/cpu/simd/rowwise.h"
+
+namespace nibble::cpu {
+namespace {
+
+constexpr KernelTable MakeTable(const char* name) {
+  return {.name = name,
+          .dequantize_row = DequantizeRow,
+          .quantize = Quantize,
+          .multiply_panel = MultiplyPanel,
+          .rms_norm = RmsNorm,
+          .gated_activation = GatedActivation,
+          .add = Add,
+          .scale = Scale,
+          .rotate = Rotate,
+          .to_f16 = ToF16,
+          .attend = Attend,
+          .merge = Merge,
+          .largest = Largest,
+          .find_at_least = FindAtLeast,
+          .weigh = Weigh};
+}
+
+}  // namespace
+}  // namespace nibble::cpu
