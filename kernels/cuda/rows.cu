@@ -1,0 +1,132 @@
+#include "kernels/cuda/rows.h"
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/octets.cuh"
+
+namespace nibble::cuda {
+namespace {
+
+constexpr int kRowThreads = 512;
+
+template <typename T>
+__device__ Octet ReadWeights(const PackedMatrix& matrix, unsigned row, unsigned col) {
+  const BlockLayout layout = matrix.layout;
+  const uint8_t* block = matrix.data + matrix.BlockOffset(row / kTileRows, col / kBlockCols);
+  row %= kTileRows;
+  col %= kBlockCols;
+  uint32_t words[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const unsigned bit = layout.BitOffset(row, col + i);
+    words[i] = reinterpret_cast<const uint32_t*>(block)[bit / 32] >> bit % 32;
+  }
+  float scale = 0;
+  int zero = 0;
+  if (layout.groups != 0) {
+    const unsigned group = layout.GroupIndex(row, col * layout.groups / kBlockCols);
+    scale = reinterpret_cast<const T*>(block + layout.ScalesOffset())[group];
+    zero = block[layout.ZerosOffset() + group];
+  }
+  Octet weights;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int value = words[i] & ((1 << layout.bits) - 1);
+    weights[i] = layout.groups != 0 ? scale * (value - zero) : UnpackPair<T>(value).x;
+  }
+  return weights;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kRowThreads) EmbedKernel(const EmbedParams p) {
+  const int row = blockIdx.x;
+  const NormInput& norm = p.out.norm;
+  int token = p.tokens[row];
+  AwaitPredecessor();
+  AdmitSuccessor();
+  if (token < 0) token = max(p.sampled[-1 - token], 0);
+  for (int i = threadIdx.x; i < p.num_norms; i += kRowThreads) {
+    norm.square_sums[i * p.norm_stride + row] = 0;
+  }
+  float squares = 0;
+  for (int col = threadIdx.x * 8; col < p.table.cols; col += kRowThreads * 8) {
+    const Octet gain = Octet::Load(norm.gain + col);
+    const Octet values = ReadWeights<T>(p.table, token, col);
+    values.Store(p.out.residual + static_cast<size_t>(row) * p.table.cols + col);
+    StoreScaled<T>(norm, row, col, values, gain);
+    squares += values.SumOfSquares();
+  }
+  squares = SumOverLanes(squares, kWarpSize);
+  __syncthreads();
+  if (threadIdx.x % kWarpSize == 0) atomicAdd(norm.square_sums + row, ToSquareSum(squares));
+}
+
+__global__ void TurnKernel(const TurnParams p) {
+  float2 turn;
+  sincosf(p.positions[blockIdx.x] * p.frequencies[threadIdx.x], &turn.y, &turn.x);
+  AwaitPredecessor();
+  AdmitSuccessor();
+  p.turns[blockIdx.x * p.num_frequencies + threadIdx.x] = turn;
+}
+
+// A warp takes one head of one row, a lane eight of its dims.
+template <typename T>
+__global__ void __launch_bounds__(kRowThreads) HeadNormKernel(const HeadNormParams p) {
+  const int head_dim = p.out.cache.head_dim;
+  const int normed_heads = p.out.num_heads + p.out.cache.num_kv_heads;
+  const int all_heads = normed_heads + p.out.cache.num_kv_heads;
+  const int row = blockIdx.x;
+  const int head = (blockIdx.y * kRowThreads + threadIdx.x) / kWarpSize;
+  const int dim = threadIdx.x % kWarpSize * 8;
+  const bool exists = head < all_heads && dim < head_dim;
+  AwaitPredecessor();
+  AdmitSuccessor();
+  Octet sums = {};
+  if (exists)
+    sums = Octet::Load(p.sums + (static_cast<size_t>(row) * all_heads + head) * head_dim + dim);
+  const float factor = rsqrtf(SumOverLanes(sums.SumOfSquares(), kWarpSize) / head_dim + p.epsilon);
+  if (!exists) return;
+  if (head < normed_heads) {
+    const Octet gain = Octet::Load((head < p.out.num_heads ? p.query_gain : p.key_gain) + dim);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] *= factor * gain[i];
+  }
+  StoreHead<T>(p.out, row, p.out.slots[row], head, dim, sums, LoadTurns(p.out, row, dim));
+}
+
+__global__ void __launch_bounds__(kRowThreads) GatherKernel(const GatherParams p) {
+  const int from_row = p.rows[blockIdx.x];
+  const auto* from = static_cast<const uint4*>(p.from.scaled.data);
+  auto* to = static_cast<uint4*>(p.to.scaled.data);
+  AwaitPredecessor();
+  AdmitSuccessor();
+  if (threadIdx.x == 0) p.to.square_sums[blockIdx.x] = p.from.square_sums[from_row];
+  for (int col = threadIdx.x * 8; col < p.from.scaled.cols; col += kRowThreads * 8) {
+    to[p.to.scaled.Index(blockIdx.x, col) / 8] = from[p.from.scaled.Index(from_row, col) / 8];
+  }
+}
+
+}  // namespace
+
+void Embed(const Queue& queue, const EmbedParams& params) {
+  WithType(params.table.type, [&]<typename T>(T) {
+    Launch(queue, EmbedKernel<T>, {dim3(params.num_rows), kRowThreads}, params);
+  });
+}
+
+void ComputeTurns(const Queue& queue, const TurnParams& params) {
+  Launch(queue, TurnKernel, {dim3(params.num_rows), params.num_frequencies}, params);
+}
+
+void NormalizeHeads(const Queue& queue, const HeadNormParams& params) {
+  const int all_heads = params.out.num_heads + 2 * params.out.cache.num_kv_heads;
+  const dim3 blocks(params.num_rows, (all_heads * kWarpSize - 1) / kRowThreads + 1);
+  WithType(params.type, [&]<typename T>(T) {
+    Launch(queue, HeadNormKernel<T>, {blocks, kRowThreads}, params);
+  });
+}
+
+void GatherRows(const Queue& queue, const GatherParams& params) {
+  Launch(queue, GatherKernel, {dim3(params.num_rows), kRowThreads}, params);
+}
+
+}  // namespace nibble::cuda

@@ -1,0 +1,53 @@
+// The kernels that work row by row, around the linear layers.
+#pragma once
+
+#include "kernels/cuda/linear/outputs.h"
+#include "kernels/cuda/linear/packed_matrix.h"
+
+namespace nibble::cuda {
+
+// residual[row] = table[token], which starts the first norm. The table's columns are a multiple
+// of 8. It also clears the rows' sums of squares for the norms that follow.
+struct EmbedParams {
+  PackedMatrix table;
+  int num_rows = 0;
+  const int32_t* tokens = nullptr;  // A negative token t stands for max(sampled[-1 - t], 0).
+  const int32_t* sampled = nullptr;
+  ResidualOutput out;
+  int num_norms = 1;  // Norm i's sums start at out.norm.square_sums + i * norm_stride.
+  int norm_stride = 0;
+};
+void Embed(const Queue& queue, const EmbedParams& params);
+
+// turns[row][i] = the cosine and sine of positions[row] * frequencies[i]
+struct TurnParams {
+  const int32_t* positions = nullptr;
+  int num_rows = 0;
+  const float* frequencies = nullptr;
+  int num_frequencies = 0;
+  float2* turns = nullptr;
+};
+void ComputeTurns(const Queue& queue, const TurnParams& params);
+
+// Does what an AttentionInput does, after an RMS norm over each query head and each key head.
+struct HeadNormParams {
+  const float* sums = nullptr;  // [rows][heads of all three kinds][head_dim]
+  int num_rows = 0;
+  const float* query_gain = nullptr;
+  const float* key_gain = nullptr;
+  float epsilon = 0;
+  DType type = DType::kBF16;
+  AttentionInput out;
+};
+void NormalizeHeads(const Queue& queue, const HeadNormParams& params);
+
+// to[i] = from[rows[i]], for the activations and their sums of squares.
+struct GatherParams {
+  const int32_t* rows = nullptr;
+  int num_rows = 0;
+  NormInput from;
+  NormInput to;
+};
+void GatherRows(const Queue& queue, const GatherParams& params);
+
+}  // namespace nibble::cuda
