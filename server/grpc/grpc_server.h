@@ -2,6 +2,7 @@
 // reflection.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -12,6 +13,8 @@ class Service;
 struct GrpcOptions {
   std::string host = "127.0.0.1";
   int port = 50051;  // 0 takes any free port.
+  int max_request_bytes = 32 << 20;
+  std::chrono::milliseconds write_timeout = std::chrono::seconds(30);  // With nothing accepted.
 };
 
 class GrpcServer {

@@ -90,7 +90,9 @@ class Handler(BaseHTTPRequestHandler):
         repository, route, revision, name = map(urllib.parse.unquote, parts.groups())
         server = "redirect" if route == "resolve" else self.server.role
         authorization = self.headers["Authorization"]
-        hub.requests.append(Request(server, self.command, name, authorization, self.headers["Range"]))
+        hub.requests.append(
+            Request(server, self.command, name, authorization, self.headers["Range"])
+        )
         if server == "store":
             hub.store_is_open.wait()
             return self.send_file(hub.commits[revision][name], {"ETag": '"the-store-has-its-own"'})

@@ -35,7 +35,7 @@ std::string DecodeSpelling(const DecoderSpec& decoder, std::string_view spelling
   return bytes.append(spelling);
 }
 
-std::vector<std::string> DecodeVocabulary(const TokenizerSpec& spec) {
+std::vector<std::string> DecodeVocabulary(const TokenizerSpec& spec, const Normalizer& normalizer) {
   std::vector<std::string> bytes;
   bytes.reserve(spec.bpe.tokens.size() + spec.added_tokens.size());
   for (const std::string& spelling : spec.bpe.tokens) {
@@ -43,7 +43,8 @@ std::vector<std::string> DecodeVocabulary(const TokenizerSpec& spec) {
   }
   for (const AddedToken& token : spec.added_tokens) {
     bytes.resize(std::max<size_t>(bytes.size(), token.id + 1));
-    bytes[token.id] = DecodeSpelling(spec.decoder, token.content);
+    bytes[token.id] = DecodeSpelling(
+        spec.decoder, token.normalized ? normalizer.Apply(token.content) : token.content);
   }
   return bytes;
 }
@@ -72,9 +73,9 @@ std::vector<ByteRange> ClipRanges(std::span<const ByteRange> ranges, ByteRange p
 
 struct Tokenizer::Parts {
   explicit Parts(TokenizerSpec spec)
-      : token_bytes(DecodeVocabulary(spec)),
+      : normalizer(spec.normalizer),
+        token_bytes(DecodeVocabulary(spec, normalizer)),
         is_special(MarkSpecialTokens(spec.added_tokens, token_bytes.size())),
-        normalizer(spec.normalizer),
         raw_tokens(spec.added_tokens, /*normalized=*/false, normalizer),
         normalized_tokens(spec.added_tokens, /*normalized=*/true, normalizer),
         pre_tokenizer(spec.pre_tokenizer),
@@ -88,9 +89,9 @@ struct Tokenizer::Parts {
   void Encode(std::string_view text, std::span<const ByteRange> plain_ranges,
               std::vector<int32_t>& ids) const;
 
+  Normalizer normalizer;
   std::vector<std::string> token_bytes;
   std::vector<bool> is_special;
-  Normalizer normalizer;
   AddedTokenFinder raw_tokens;
   AddedTokenFinder normalized_tokens;
   PreTokenizer pre_tokenizer;
