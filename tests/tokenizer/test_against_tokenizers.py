@@ -60,7 +60,11 @@ def random_texts(spellings, count):
 
 def run_driver(folder, questions):
     return subprocess.run(
-        [DRIVER, folder], input=json.dumps(questions), capture_output=True, encoding="utf-8"
+        [DRIVER, folder],
+        check=False,
+        input=json.dumps(questions),
+        capture_output=True,
+        encoding="utf-8",
     )
 
 

@@ -1,4 +1,6 @@
-// Searches UTF-8 text for a literal or a regular expression, through PCRE2's JIT.
+// Searches UTF-8 text for a literal or a regular expression, through PCRE2's JIT. Character
+// classes follow the installed PCRE2's Unicode version (14 in PCRE2 10.42), so a letter or digit
+// that is newer splits as a symbol does.
 #pragma once
 
 #include <cstddef>
