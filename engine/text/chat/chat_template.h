@@ -2,12 +2,13 @@
 // `apply_chat_template` makes of it, and tells which bytes of that prompt the caller supplied.
 #pragma once
 
-#include <cstddef>
 #include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
+
+#include "engine/base/byte_range.h"
 
 namespace nibble {
 
@@ -20,19 +21,12 @@ struct ChatInput {
 };
 
 struct RenderedChat {
-  struct Range {
-    size_t begin = 0;
-    size_t end = 0;
-
-    bool operator==(const Range&) const = default;
-  };
-
   // It holds the BOS token if the model wants one, so the tokenizer must add none.
   std::string text;
-  // The bytes that came from messages, tools or variables, in ascending order; no two ranges touch.
-  // No control token may overlap one. A standard role ("user") counts as the template's own text,
+  // The bytes that came from the strings of messages, tools or variables, in ascending order. No
+  // control token may overlap one. A standard role ("user") counts as the template's own text,
   // since some templates spell a control token with it.
-  std::vector<Range> data_ranges;
+  std::vector<ByteRange> data_ranges;
 };
 
 // Immutable once loaded: copies are cheap, and any number of threads may render at once.
