@@ -1,0 +1,12 @@
+find_package(CLI11 REQUIRED)
+pkg_check_modules(TOMLPLUSPLUS REQUIRED IMPORTED_TARGET tomlplusplus)
+
+nibble_sources(sources .)
+add_executable(nibble ${sources})
+# CLI11 is slow to compile, and nearly every file here includes it.
+set_target_properties(nibble PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_definitions(nibble PRIVATE
+  NIBBLE_VERSION="${PROJECT_VERSION}" NIBBLE_BACKENDS="cpu$<$<BOOL:${NIBBLE_CUDA}>:, cuda>")
+target_link_libraries(nibble PRIVATE
+  server_http server_grpc engine_hub engine_model engine_backend
+  CLI11::CLI11 PkgConfig::TOMLPLUSPLUS)

@@ -1,0 +1,12 @@
+// The subcommands of `nibble`. Each adds its flags to the program and runs when it is chosen,
+// throwing on failure.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace nibble {
+
+void AddServeCommand(CLI::App& program);
+void AddDownloadCommand(CLI::App& program);
+
+}  // namespace nibble

@@ -1,0 +1,24 @@
+// `nibble download`: fetches a model into the Hugging Face cache and prints its folder.
+#include <iostream>
+#include <memory>
+#include <string>
+
+#include "server/cli/commands.h"
+#include "server/cli/fetch_model.h"
+
+namespace nibble {
+
+void AddDownloadCommand(CLI::App& program) {
+  struct Flags {
+    std::string model;
+    std::string revision;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command = *program.add_subcommand("download", "Fetch a model and print its folder");
+  command.add_option("model", flags->model, "A Hugging Face name, as owner/name")->required();
+  command.add_option("--revision", flags->revision, "Its branch, tag or commit");
+  command.callback(
+      [flags] { std::cout << FetchModel(flags->model, flags->revision).string() << '\n'; });
+}
+
+}  // namespace nibble

@@ -1,0 +1,47 @@
+#include "server/cli/fetch_model.h"
+
+#include <spdlog/fmt/fmt.h>
+#include <unistd.h>
+
+#include <iostream>
+
+#include "engine/checkpoint/hub/hub.h"
+
+namespace nibble {
+namespace {
+
+// On a terminal a file has one line that is redrawn. Elsewhere it has a line for every tenth.
+class ProgressBar {
+ public:
+  ~ProgressBar() {
+    if (line_open_) std::cerr << '\n';
+  }
+
+  void Show(const DownloadProgress& progress) {
+    constexpr int kWidth = 20;
+    const bool whole = progress.done_bytes >= progress.total_bytes;
+    const int percent = whole ? 100 : 100 * progress.done_bytes / progress.total_bytes;
+    if (!on_terminal_ && percent < next_percent_) return;
+    next_percent_ = whole ? 0 : (percent / 10 + 1) * 10;
+    line_open_ = on_terminal_ && !whole;
+    std::cerr << fmt::format("{}[{:<{}}] {:3}% of {:.1f} MB  {}{}", on_terminal_ ? "\r" : "",
+                             std::string(percent * kWidth / 100, '#'), kWidth, percent,
+                             static_cast<double>(progress.total_bytes) / 1e6, progress.file,
+                             line_open_ ? "" : "\n");
+  }
+
+ private:
+  const bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool line_open_ = false;
+  int next_percent_ = 0;
+};
+
+}  // namespace
+
+std::filesystem::path FetchModel(const std::string& model, const std::string& revision) {
+  ProgressBar bar;
+  return ResolveModel(model, revision, HubOptions::FromEnvironment(),
+                      [&](const DownloadProgress& progress) { bar.Show(progress); });
+}
+
+}  // namespace nibble

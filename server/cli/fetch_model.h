@@ -1,0 +1,11 @@
+// Finds a model's folder for a command, with a progress bar on standard error if it must download.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace nibble {
+
+std::filesystem::path FetchModel(const std::string& model, const std::string& revision);
+
+}  // namespace nibble

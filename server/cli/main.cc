@@ -1,0 +1,55 @@
+// The `nibble` program. It exits with 0, with 1 after a failure, or with 2 after a wrong setting.
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cctype>
+#include <iostream>
+#include <string>
+
+#include "server/cli/commands.h"
+
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+
+// Messages quote the user's text, which must not break the line or drive the terminal.
+int Fail(std::string message, int status) {
+  std::replace_if(
+      message.begin(), message.end(), [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
+  std::cerr << "nibble: " << message << '\n';
+  return status;
+}
+
+int RunProgram(int argc, char** argv) {
+  // Standard output is kept for results.
+  spdlog::set_default_logger(spdlog::stderr_color_mt("nibble"));
+  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
+
+  CLI::App program("Serves language models from 4-bit weights, over HTTP and gRPC.", "nibble");
+  program.set_version_flag("--version", "nibble " NIBBLE_VERSION " (" NIBBLE_BACKENDS ")");
+  program.require_subcommand(0, 1);
+  nibble::AddServeCommand(program);
+  nibble::AddDownloadCommand(program);
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::Success& request) {  // For help or the version.
+    return program.exit(request);
+  }
+  if (!program.get_subcommands().empty()) return 0;
+  std::cerr << program.help();
+  return kExitUsage;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return RunProgram(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return Fail(std::string(error.what()) + " (see --help)", kExitUsage);
+  } catch (const std::exception& error) {
+    return Fail(error.what(), kExitFailure);
+  }
+}

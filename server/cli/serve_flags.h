@@ -1,0 +1,39 @@
+// The flags of `nibble serve`. They have vLLM's names where vLLM has one.
+#pragma once
+
+#include <spdlog/common.h>
+
+#include <CLI/CLI.hpp>
+#include <string>
+
+#include "engine/backend/backend.h"
+#include "engine/checkpoint/quantize.h"
+#include "engine/engine.h"
+#include "server/grpc/grpc_server.h"
+#include "server/http/http_options.h"
+#include "server/service/service.h"
+
+namespace nibble {
+
+struct ServeFlags {
+  std::string config_file;
+  std::string model;
+  std::string revision;
+  std::string chat_template_file;
+  Quantization quantization = Quantization::kNone;
+  BackendOptions backend;  // A max_context of 0 is the model's, or as much of it as fits.
+  EngineOptions engine;
+  ServiceOptions service;
+  HttpOptions http;
+  int grpc_port = GrpcOptions().port;
+  int shutdown_seconds = 25;  // Kubernetes kills a pod 30 s after it asked it to stop.
+  spdlog::level::level_enum log_level = spdlog::level::info;
+};
+
+// `flags` must outlive `command`.
+void AddServeFlags(CLI::App& command, ServeFlags& flags);
+
+// After parsing: fills what the command line left out from the environment, then from the file.
+void CompleteServeFlags(CLI::App& command, ServeFlags& flags);
+
+}  // namespace nibble

@@ -1,0 +1,80 @@
+#include "server/cli/served_model.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "engine/model/model.h"
+
+namespace nibble {
+namespace {
+
+std::string FormatBytes(int64_t bytes) {
+  const auto value = static_cast<double>(bytes);
+  return value < 1e9 ? fmt::format("{:.1f} MB", value / 1e6)
+                     : fmt::format("{:.2f} GB", value / 1e9);
+}
+
+std::unique_ptr<Engine> StartEngine(const Model& model, const ServeFlags& flags) {
+  const int asked_context = flags.backend.max_context;
+  BackendOptions options = flags.backend;
+  if (asked_context == 0) options.max_context = model.max_context;
+  const Program& program = model.program;
+  auto engine = std::make_unique<Engine>(MakeBackend(program, options), program.cache_windows,
+                                         program.vocab_size, flags.engine);
+  const BackendInfo& info = engine->info();
+  if (info.max_context < asked_context) {
+    throw Error(ErrorKind::kInvalidArgument,
+                fmt::format("--max-model-len is {}, but the KV cache holds only {} tokens; lower "
+                            "it, or raise --kv-cache-tokens or --gpu-memory-utilization",
+                            asked_context, info.max_context));
+  }
+  spdlog::info("device: {}", info.device);
+  spdlog::info("weights: {}", FormatBytes(info.weight_bytes));
+  spdlog::info("KV cache: {} tokens, {}", int64_t{info.num_pages} * info.page_size,
+               FormatBytes(info.kv_cache_bytes));
+  spdlog::info("context: {} tokens{}", info.max_context,
+               info.max_context < options.max_context
+                   ? fmt::format(" (the model's {} do not fit the KV cache)", model.max_context)
+                   : "");
+  spdlog::info("a step: up to {} requests and {} tokens", info.max_sequences, info.max_step_tokens);
+  return engine;
+}
+
+std::vector<int32_t> EndTokens(const Model& model, const Tokenizer& tokenizer) {
+  std::vector<int32_t> tokens = model.stop_tokens;
+  if (const auto eos = tokenizer.eos_id()) tokens.push_back(*eos);
+  // One outside the vocabulary is never generated, and the engine refuses requests that name it.
+  std::erase_if(tokens, [&](int32_t id) { return id < 0 || id >= model.program.vocab_size; });
+  return tokens;
+}
+
+}  // namespace
+
+ServedModel LoadServedModel(const std::filesystem::path& folder, const ServeFlags& flags) {
+  auto reading_tokenizer =
+      std::async(std::launch::async, [&] { return Tokenizer::FromFolder(folder); });
+  Model model = LoadModel(folder, flags.quantization);
+  if (flags.backend.max_context > model.max_context) {
+    throw Error(ErrorKind::kInvalidArgument,
+                fmt::format("--max-model-len is {}, but the model's context is {} tokens",
+                            flags.backend.max_context, model.max_context));
+  }
+  spdlog::info("model: {}", model.description);
+  ChatTemplate chat_template = ChatTemplate::Load(folder, flags.chat_template_file);
+  // Asked now, so that the GPU's driver starts while the tokenizer is read.
+  if (flags.backend.device != Device::kCpu) {
+    if (const auto obstacle = WhyNoCuda()) spdlog::info("no GPU is used: {}", *obstacle);
+  }
+
+  // The head is packed for the tokens that exist, so the weights wait for the tokenizer.
+  Tokenizer tokenizer = reading_tokenizer.get();
+  model.program.vocab_size = std::min(model.program.vocab_size, tokenizer.vocab_size());
+  std::vector<int32_t> end_tokens = EndTokens(model, tokenizer);
+  return {std::move(tokenizer), std::move(chat_template), std::move(end_tokens),
+          StartEngine(model, flags)};
+}
+
+}  // namespace nibble

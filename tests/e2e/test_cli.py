@@ -1,0 +1,269 @@
+"""The `nibble` program: its settings, its errors, its log and how it stops."""
+
+import contextlib
+import json
+import re
+import signal
+import socket
+import subprocess
+
+import pytest
+from harness import (
+    BINARY,
+    MODEL_NAME,
+    PATIENCE_SECONDS,
+    REPOSITORY,
+    Server,
+    clean_environment,
+    wait_until,
+)
+
+# Whatever a test leaves out, the program takes no fixed port and asks no hub.
+CONFINED = {"NIBBLE_PORT": "0", "NIBBLE_GRPC_PORT": "0", "HF_HUB_OFFLINE": "1"}
+SMALL = ("--device=cpu", "--quantization=int4")
+
+
+def nibble(*arguments, env=None):
+    return subprocess.run(
+        [BINARY, *map(str, arguments)],
+        env=clean_environment() | CONFINED | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+        check=False,
+    )
+
+
+def error_of(result, status):
+    """The one line that follows the log."""
+    assert result.returncode == status, result.stderr
+    assert result.stdout == ""
+    (line,) = [line for line in result.stderr.splitlines() if not re.match(r"\d{4}-", line)]
+    assert line.startswith("nibble: ")
+    return line
+
+
+def served(server, key=None):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return json.loads(server.request("/v1/models", headers=headers).text)["data"]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(REPOSITORY / "tests/hub")
+    from mock_hub import MockHub
+
+    with contextlib.closing(MockHub()) as mock:
+        mock.push({"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors": b"weights"})
+        mock.env = {
+            "HF_ENDPOINT": mock.url,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        yield mock
+
+
+def test_version_and_help():
+    assert re.fullmatch(r"nibble \d+\.\d+\.\d+ \(cpu(, cuda)?\)\n", nibble("--version").stdout)
+    bare = nibble()
+    assert bare.returncode == 2
+    assert "serve" in bare.stderr
+
+
+def test_the_manual_names_every_flag():
+    manual = (REPOSITORY / "docs/configuration.md").read_text()
+    lines = re.findall(r"^  (--\S+)", nibble("serve", "--help").stdout, re.MULTILINE)
+    assert len(lines) > 20
+    for line in lines:
+        assert any(f"`{flag}`" in manual for flag in re.findall(r"--[a-z-]+", line)), line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        (["sevre"], {}, "sevre"),
+        (["serve"], {}, "no model"),
+        (["download"], {}, "model"),
+        (["serve", "m", "--prot=1"], {}, "--prot"),
+        (["serve", "m", "--port=65536"], {}, "--port"),
+        (["serve", "m", "--port=1", "--grpc-port=1"], {}, "both 1"),
+        (["serve", "m", "--max-num-seqs=0"], {}, "--max-num-seqs"),
+        (["serve", "m", "--quantization=int3"], {}, "int4"),
+        (["serve", "m", "--device=a\nb"], {}, "a b"),
+        (["serve", "m", "--gpu-memory-utilization=nan"], {}, "at most 1"),
+        (["serve", "m", "--api-key", ""], {}, "--api-key"),
+        (["serve", "m", "--chat-template=absent.jinja"], {}, "absent.jinja"),
+        (["serve", "m"], {"NIBBLE_CONFIG": "absent.toml"}, "absent.toml"),
+        (["serve", "m"], {"NIBBLE_THREADS": "many"}, "NIBBLE_THREADS"),
+        (["serve", "m"], {"NIBBLE_SPECULATION": "maybe"}, "NIBBLE_SPECULATION"),
+    ],
+)
+def test_a_wrong_setting_is_named(arguments, env, expected):
+    assert expected in error_of(nibble(*arguments, env=env), 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("prot = 1", "unknown key 'prot'"),
+        ("help = true", "unknown key 'help'"),
+        ('config = "other.toml"', "unknown key 'config'"),
+        ("[serve]", "unknown key 'serve'"),
+        ("threads = 1.5", "--threads"),
+        ("threads = [1, 2]", "must be text, a number"),
+        ("device = cpu", "not valid TOML"),
+        ("max_num_seqs = 2", "repeats"),
+    ],
+)
+def test_a_wrong_line_of_the_file_is_named(tmp_path, line, expected):
+    config = tmp_path / "nibble.toml"
+    config.write_text(f"max-num-seqs = 1\n{line}\n")
+    message = error_of(nibble("serve", "m", "--config", config), 2)
+    assert f"{config}, line 2" in message
+    assert expected in message
+
+
+@pytest.mark.parametrize("config", sorted((REPOSITORY / "configs").glob("*.toml")), ids=str)
+def test_the_example_files_get_as_far_as_the_model(config, tmp_path):
+    result = nibble("serve", tmp_path, "--config", config, "--host=127.0.0.1")
+    assert "config.json" in error_of(result, 1)
+
+
+def test_a_flag_beats_a_variable_which_beats_a_file_saved_on_windows(model_dir, tmp_path):
+    config = tmp_path / "nibble.toml"
+    lines = [
+        f"model = '{model_dir}'",
+        "served-model-name = ['from-file']",
+        "api_key = 'se#cret, too'  # A comment.",
+        "max-model-len = 100",
+        "max-num-seqs = 3",
+        "kv-cache-tokens = 1_024",
+        "no-enable-prefix-caching = true",
+    ]
+    config.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    env = {
+        "NIBBLE_CONFIG": str(config),
+        "NIBBLE_SERVED_MODEL_NAME": "one, two",
+        "NIBBLE_MAX_MODEL_LEN": "200",
+        "NIBBLE_MAX_NUM_SEQS": "tcp://127.0.0.1:1",
+        "NIBBLE_KV_CACHE_TOKENS": "",
+    }
+    with Server(*SMALL, "--max-model-len=300", env=env) as server:
+        assert server.request("/v1/models").status == 401
+        models = served(server, key="se#cret, too")
+        assert [(each["id"], each["max_model_len"]) for each in models] == [
+            ("one", 300),
+            ("two", 300),
+        ]
+        with server.client("se#cret, too") as client:
+            for _ in range(2):
+                reply = client.completions.create(model="one", prompt=[5] * 70, max_tokens=1)
+                assert reply.usage.prompt_tokens_details.cached_tokens == 0
+        assert "up to 3 requests" in server.log()
+        assert "KV cache: 1024 tokens" in server.log()
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_taken_port_fails_before_the_model_is_looked_for(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        message = error_of(nibble("serve", "absent/model", flag, port), 1)
+    assert f"127.0.0.1:{port}" in message
+    assert message.endswith(f"another {flag}")
+
+
+@pytest.mark.parametrize(("asked", "limit"), [(9000, 8192), (1000, 512)])
+def test_a_context_that_cannot_be_had_is_refused_with_both_numbers(model_dir, asked, limit):
+    result = nibble("serve", model_dir, *SMALL, "--kv-cache-tokens=512", "--max-model-len", asked)
+    assert re.search(rf"--max-model-len is {asked}\b.* {limit} tokens", error_of(result, 1))
+
+
+def test_the_context_shrinks_to_fit_and_the_logged_curl_line_works(model_dir):
+    name = """it's "$(a)" `model`"""
+    key = {"NIBBLE_API_KEY": "hunter2"}
+    with Server(
+        model_dir, *SMALL, "--kv-cache-tokens=512", "--served-model-name", name, env=key
+    ) as server:
+        assert served(server, key="hunter2")[0]["max_model_len"] == 512
+        line = wait_until(lambda: re.search(r"^  (curl .*)\n", server.log(), re.MULTILINE), "curl")
+        env = clean_environment() | key | {"no_proxy": "127.0.0.1"}
+        reply = json.loads(subprocess.check_output(["sh", "-c", line[1]], env=env))
+        assert reply["model"] == name
+        assert reply["choices"][0]["message"]["content"]
+        for fact in (
+            "device: CPU",
+            "weights: ",
+            "context: 512 tokens (the model's 8192",
+            "ready in",
+        ):
+            assert fact in server.log()
+        assert "hunter2" not in server.log()
+
+
+def test_speculation_is_counted_and_changes_no_token(server, start_server):
+    request = {
+        "model": MODEL_NAME,
+        "prompt": "The quick brown fox jumps over the lazy dog. " * 4,
+        "max_tokens": 40,
+        "temperature": 0.3,
+        "seed": 1,
+        "logprobs": 1,
+    }
+    accepted = "spec_decode_num_accepted_tokens_total"
+    before = server.metric(accepted)
+    speculated = server.post("/v1/completions", **request)
+    assert server.metric(accepted) > before
+    plain = start_server("--no-speculation")
+    assert plain.post("/v1/completions", **request)["choices"] == speculated["choices"]
+    assert plain.metric("spec_decode_num_draft_tokens_total") == 0
+
+
+def open_stream(server, max_tokens):
+    return server.client().completions.create(
+        model=MODEL_NAME,
+        prompt="Once",
+        max_tokens=max_tokens,
+        stream=True,
+        extra_body={"ignore_eos": True},
+    )
+
+
+def test_sigint_lets_an_open_stream_finish(start_server):
+    server = start_server()
+    stream = open_stream(server, max_tokens=60)
+    next(stream)
+    server.process.send_signal(signal.SIGINT)
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert server.process.wait(PATIENCE_SECONDS) == 0
+
+
+def test_a_second_signal_does_not_wait(start_server):
+    server = start_server("--shutdown-timeout=1000")
+    with open_stream(server, max_tokens=2000) as stream:
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "stopping" in server.log(), "the drain begins")
+        assert server.stop() == 128 + signal.SIGTERM
+
+
+def test_a_signal_during_the_download_ends_it(hub):
+    hub.store_is_open.clear()
+    environment = clean_environment() | CONFINED | hub.env
+    with subprocess.Popen([BINARY, "serve", "owner/model"], env=environment) as process:
+        try:
+            wait_until(lambda: any(each.server == "store" for each in hub.requests), "it downloads")
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def test_download_prints_the_folder_alone(hub, tmp_path):
+    commit = hub.push({**hub.commits[hub.refs["main"]], "model.safetensors": b"older"}, ref="v1")
+    result = nibble("download", "owner/model", "--revision=v1", env=hub.env)
+    folder = tmp_path / "hub/models--owner--model/snapshots" / commit
+    assert result.stdout == f"{folder}\n"
+    assert (folder / "model.safetensors").read_bytes() == b"older"
+    assert re.search(r"\[#{20}\] 100% .* model\.safetensors\n", result.stderr)
+    assert "owner/misspelt" in error_of(nibble("download", "owner/misspelt", env=hub.env), 1)
