@@ -1,0 +1,122 @@
+#include "engine/checkpoint/checkpoint.h"
+
+#include <spdlog/fmt/fmt.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "engine/checkpoint/compressed_tensors.h"
+
+namespace nibble {
+namespace {
+
+class StoredPlainWeights final : public WeightSource {
+ public:
+  explicit StoredPlainWeights(Tensor tensor)
+      : WeightSource(tensor.shape[0], tensor.shape[1], {.type = tensor.FloatType()}),
+        tensor_(std::move(tensor)) {}
+
+  void ReadRows(int begin, int end, const WeightRows& out) const override {
+    const size_t row_bytes = format().RowBytes(cols());
+    tensor_.Read(begin * row_bytes, (end - begin) * row_bytes, out.values);
+  }
+
+ private:
+  Tensor tensor_;
+};
+
+std::unique_ptr<PackedLayout> ChoosePackedLayout(const JsonNode& config) {
+  // Early releases of compressed-tensors wrote the second name.
+  const JsonNode settings = config["quantization_config"].Or(config["compression_config"]);
+  if (!settings.present()) return nullptr;
+  const JsonNode method = settings["quant_method"];
+  if (method.String() == "compressed-tensors") return MakeCompressedTensorsLayout(settings);
+  method.RefuseChoice("compressed-tensors");
+}
+
+bool TensorsAreEqual(const Tensor& a, const Tensor& b) {
+  if (a.dtype != b.dtype || a.shape != b.shape) return false;
+  constexpr size_t kPieceBytes = 128 << 10;
+  std::vector<char> piece_a(kPieceBytes);
+  std::vector<char> piece_b(kPieceBytes);
+  for (size_t offset = 0; offset < a.size_bytes; offset += kPieceBytes) {
+    const size_t size = std::min(kPieceBytes, a.size_bytes - offset);
+    a.Read(offset, size, piece_a.data());
+    b.Read(offset, size, piece_b.data());
+    if (std::memcmp(piece_a.data(), piece_b.data(), size) != 0) return false;
+  }
+  return true;
+}
+
+std::string DescribeWeightFormat(const WeightFormat& format) {
+  if (format.quantized()) {
+    return fmt::format("int{} in groups of {}{}", format.bits, format.group_size,
+                       format.has_zeros ? " with zero points" : "");
+  }
+  if (format.type == DType::kF32) return "fp32";
+  return format.type == DType::kF16 ? "fp16" : "bf16";
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
+                       Quantization quantization)
+    : layout_(ChoosePackedLayout(config)), store_(folder), quantization_(quantization) {
+  store_.Discard(".rotary_emb.inv_freq");  // Older files store what the configuration implies.
+}
+
+std::shared_ptr<const WeightSource> Checkpoint::TakeLinear(const std::string& layer, int rows,
+                                                           int cols) {
+  auto weights = TakeMatrix(layer, rows, cols, quantization_);
+  linear_format_ = weights->format();
+  return weights;
+}
+
+VocabularyWeights Checkpoint::TakeVocabulary(const std::string& embedding, const std::string& head,
+                                             bool tied, int rows, int cols) {
+  // A tied matrix may be stored under either name or both. If both are there and differ,
+  // transformers unties them, and so do we.
+  const std::string embedding_tensor = embedding + ".weight";
+  const std::string head_tensor = head + ".weight";
+  if (tied && store_.Has(embedding_tensor) && store_.Has(head_tensor)) {
+    tied = TensorsAreEqual(store_.Peek(embedding_tensor), store_.Peek(head_tensor));
+    if (tied) store_.Take(head_tensor, {rows, cols});
+  }
+  const bool only_head = tied && store_.Has(head_tensor);
+
+  // These two suffer most from rounding, so they keep eight bits.
+  const Quantization quantization =
+      quantization_ == Quantization::kNone ? Quantization::kNone : Quantization::kInt8;
+  VocabularyWeights weights;
+  weights.embedding = TakeMatrix(only_head ? head : embedding, rows, cols, quantization);
+  weights.head = tied ? weights.embedding : TakeMatrix(head, rows, cols, quantization);
+  head_format_ = weights.head->format();
+  return weights;
+}
+
+std::vector<float> Checkpoint::TakeVector(const std::string& tensor, int size) {
+  num_parameters_ += size;
+  return store_.Take(tensor, {size}).ToFloats();
+}
+
+std::string Checkpoint::Describe() const {
+  const auto count = static_cast<double>(num_parameters_);
+  std::string text =
+      count >= 1e9 ? fmt::format("{:.1f}B", count / 1e9) : fmt::format("{:.3g}M", count / 1e6);
+  text += " parameters, " + DescribeWeightFormat(linear_format_);
+  if (head_format_ != linear_format_) text += ", head " + DescribeWeightFormat(head_format_);
+  return text;
+}
+
+std::shared_ptr<const WeightSource> Checkpoint::TakeMatrix(const std::string& layer, int rows,
+                                                           int cols, Quantization quantization) {
+  auto weights = layout_ ? layout_->Take(store_, layer, rows, cols) : nullptr;
+  if (!weights) {
+    weights = std::make_shared<StoredPlainWeights>(store_.Take(layer + ".weight", {rows, cols}));
+  }
+  num_parameters_ += int64_t{rows} * cols;
+  return Quantize(std::move(weights), quantization, layer);
+}
+
+}  // namespace nibble

@@ -1,0 +1,53 @@
+// A model's weights by layer name, whatever their layout in the files.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/json_node.h"
+#include "engine/checkpoint/packed_layout.h"
+#include "engine/checkpoint/quantize.h"
+#include "engine/checkpoint/tensor_store.h"
+#include "kernels/weights.h"
+
+namespace nibble {
+
+struct VocabularyWeights {
+  std::shared_ptr<const WeightSource> embedding;
+  std::shared_ptr<const WeightSource> head;  // The same pointer when they are tied.
+};
+
+// Each layer may be taken once, and its weights outlive this object. A missing or misshapen tensor
+// throws Error(kBadModel).
+class Checkpoint {
+ public:
+  // `config` is the folder's config.json.
+  Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
+             Quantization quantization);
+
+  std::shared_ptr<const WeightSource> TakeLinear(const std::string& layer, int rows, int cols);
+  VocabularyWeights TakeVocabulary(const std::string& embedding, const std::string& head, bool tied,
+                                   int rows, int cols);
+  std::vector<float> TakeVector(const std::string& tensor, int size);
+
+  // Throws if a tensor that could matter was not taken.
+  void CheckAllTaken() const { store_.CheckAllTaken(); }
+
+  // Of what was taken: "362M parameters, int4 in groups of 32 with zero points, head int8 in ...".
+  std::string Describe() const;
+
+ private:
+  std::shared_ptr<const WeightSource> TakeMatrix(const std::string& layer, int rows, int cols,
+                                                 Quantization quantization);
+
+  std::unique_ptr<PackedLayout> layout_;  // Null for a plain checkpoint.
+  TensorStore store_;
+  Quantization quantization_;
+  int64_t num_parameters_ = 0;
+  WeightFormat linear_format_;
+  WeightFormat head_format_;
+};
+
+}  // namespace nibble

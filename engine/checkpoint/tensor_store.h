@@ -1,0 +1,33 @@
+// The tensors of a model's folder, from one safetensors file or from shards. The model takes each
+// out as it needs it, so whatever is left at the end is a tensor that it does not understand.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "engine/checkpoint/safetensors.h"
+
+namespace nibble {
+
+// Failures throw Error(kBadModel).
+class TensorStore {
+ public:
+  explicit TensorStore(std::filesystem::path folder);
+
+  bool Has(const std::string& name) const { return tensors_.contains(name); }
+  const Tensor& Peek(const std::string& name) const;
+  Tensor Take(const std::string& name, const TensorShape& shape);
+
+  // Drops the tensors whose names end so.
+  void Discard(const std::string& suffix);
+  void CheckAllTaken() const;
+
+ private:
+  void AddShards(const std::filesystem::path& index_path);
+
+  std::filesystem::path folder_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+}  // namespace nibble

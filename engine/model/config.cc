@@ -1,0 +1,119 @@
+#include "engine/model/config.h"
+
+#include "engine/model/family.h"
+
+namespace nibble {
+namespace {
+
+// Far beyond any real model, and small enough that products of sizes fit their types.
+constexpr int kMaxConfigWidth = 1 << 24;
+constexpr int kMaxConfigCount = 1 << 12;  // Of layers, heads and a head's columns.
+constexpr int kMaxConfigPositions = 1 << 30;
+
+int SizeOr(const JsonNode& size, int fallback, int max) {
+  return size.present() ? size.Integer(1, max) : fallback;
+}
+
+void ReadHeadShape(const JsonNode& json, const Family& family, ModelConfig& config) {
+  config.num_heads = SizeOr(json["num_attention_heads"], 32, kMaxConfigCount);
+
+  const JsonNode kv_heads = json["num_key_value_heads"];
+  const bool by_default = kv_heads.missing() && family.default_kv_heads > 0;
+  config.num_kv_heads =
+      SizeOr(kv_heads, by_default ? family.default_kv_heads : config.num_heads, kMaxConfigCount);
+  if (config.num_heads % config.num_kv_heads != 0) {
+    kv_heads.Refuse("must divide num_attention_heads");
+  }
+
+  const int share = config.hidden_size / config.num_heads;
+  config.head_dim =
+      SizeOr(json["head_dim"], family.default_head_dim > 0 ? family.default_head_dim : share,
+             kMaxConfigCount);
+  if (config.head_dim == 0 || config.head_dim % 2 != 0) {
+    json["head_dim"].Refuse("comes to " + std::to_string(config.head_dim) +
+                            ", but must be even and positive");
+  }
+}
+
+// The window of the layers that slide, or 0. A missing key means 4096, but null means none.
+int ReadSlidingWindow(const JsonNode& json, const Family& family) {
+  if (family.sliding == Family::Sliding::kNever) return 0;
+  if (family.sliding == Family::Sliding::kLateLayers && !json["use_sliding_window"].BoolOr(false)) {
+    return 0;
+  }
+  const JsonNode window = json["sliding_window"];
+  return SizeOr(window, window.missing() ? 4096 : 0, kMaxConfigPositions);
+}
+
+int FirstSlidingLayer(const JsonNode& json, const Family& family) {
+  if (family.sliding != Family::Sliding::kLateLayers) return 0;
+  const JsonNode first = json["max_window_layers"];
+  return first.present() ? first.Integer(0, kMaxConfigCount) : 28;
+}
+
+bool IsSlidingType(const JsonNode& layer_type, int window) {
+  if (layer_type.String() == "full_attention") return false;
+  if (layer_type.String() != "sliding_attention") {
+    layer_type.RefuseChoice("full_attention, sliding_attention");
+  }
+  if (window == 0) layer_type.Refuse("is sliding_attention, but the model has no sliding window");
+  return true;
+}
+
+std::vector<LayerConfig> ReadLayerConfigs(const JsonNode& json, const Family& family) {
+  std::vector<LayerConfig> layers(SizeOr(json["num_hidden_layers"], 32, kMaxConfigCount));
+  const std::vector<JsonNode> types = json["layer_types"].Items();
+  if (!types.empty() && types.size() != layers.size()) {
+    json["layer_types"].Refuse("must have num_hidden_layers entries");
+  }
+  const int window = ReadSlidingWindow(json, family);
+  const size_t first_sliding = FirstSlidingLayer(json, family);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const bool slides =
+        types.empty() ? window > 0 && i >= first_sliding : IsSlidingType(types[i], window);
+    layers[i].window = slides ? window : 0;
+    layers[i].rotary = ReadRotaryConfig(json, slides ? "sliding_attention" : "full_attention");
+  }
+  return layers;
+}
+
+Activation ReadActivation(const JsonNode& setting) {
+  const std::string name = setting.StringOr("silu");
+  if (name == "silu" || name == "swish") return Activation::kSilu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
+  setting.RefuseChoice("silu, gelu_pytorch_tanh");
+}
+
+DType ReadTrainedType(const JsonNode& json) {
+  const std::string name = json["dtype"].Or(json["torch_dtype"]).StringOr("bfloat16");
+  if (name == "float32") return DType::kF32;
+  return name == "float16" ? DType::kF16 : DType::kBF16;
+}
+
+}  // namespace
+
+ModelConfig ReadModelConfig(const JsonNode& json) {
+  const Family& family = FindFamily(json);
+  ModelConfig config;
+  config.family = family.name;
+  config.vocab_size = SizeOr(json["vocab_size"], family.default_vocab_size, kMaxConfigWidth);
+  config.hidden_size = SizeOr(json["hidden_size"], 4096, kMaxConfigWidth);
+  config.mlp_size = SizeOr(json["intermediate_size"], family.default_mlp_size, kMaxConfigWidth);
+  ReadHeadShape(json, family, config);
+  config.max_context =
+      SizeOr(json["max_position_embeddings"], family.default_context, kMaxConfigPositions);
+  config.layers = ReadLayerConfigs(json, family);
+
+  config.norm_epsilon = json["rms_norm_eps"].PositiveOr(1e-6);
+  config.activation = ReadActivation(json["hidden_act"]);
+  config.attention_output_bias =
+      family.reads_attention_bias && json["attention_bias"].BoolOr(false);
+  config.qkv_bias = family.always_has_qkv_bias || config.attention_output_bias;
+  config.mlp_bias = family.reads_mlp_bias && json["mlp_bias"].BoolOr(false);
+  config.norms_heads = family.norms_heads;
+  config.tied_head = json["tie_word_embeddings"].BoolOr(false);
+  config.trained_type = ReadTrainedType(json);
+  return config;
+}
+
+}  // namespace nibble

@@ -1,0 +1,43 @@
+// What config.json says about a model, with every default and every older spelling resolved.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/json_node.h"
+#include "engine/model/rotary.h"
+#include "kernels/activation.h"
+#include "kernels/dtype.h"
+
+namespace nibble {
+
+struct LayerConfig {
+  int window = 0;  // Keys seen, the token's own included; 0 means no limit.
+  RotaryConfig rotary;
+};
+
+struct ModelConfig {
+  std::string family;
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int mlp_size = 0;
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int max_context = 0;
+  std::vector<LayerConfig> layers;
+
+  float norm_epsilon = 0;
+  Activation activation = Activation::kSilu;
+  bool qkv_bias = false;
+  bool attention_output_bias = false;
+  bool mlp_bias = false;
+  bool norms_heads = false;
+  bool tied_head = false;
+  DType trained_type = DType::kBF16;
+};
+
+// Throws Error(kBadModel), naming the key, for what is wrong or not served.
+ModelConfig ReadModelConfig(const JsonNode& json);
+
+}  // namespace nibble

@@ -1,0 +1,126 @@
+#include "engine/model/decoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace nibble {
+namespace {
+
+// Where `item` is in `items`, to which it is added if it is new.
+template <typename T>
+int IndexAdding(std::vector<T>& items, const T& item) {
+  const auto index = std::find(items.begin(), items.end(), item) - items.begin();
+  if (index == std::ssize(items)) items.push_back(item);
+  return index;
+}
+
+class DecoderWriter {
+ public:
+  DecoderWriter(const ModelConfig& config, Checkpoint& checkpoint)
+      : config_(config), checkpoint_(checkpoint) {}
+
+  Program Write() && {
+    const VocabularyWeights vocabulary = checkpoint_.TakeVocabulary(
+        "model.embed_tokens", "lm_head", config_.tied_head, config_.vocab_size, Width(residual_));
+
+    Emit(EmbedOp{vocabulary.embedding, residual_});
+    for (size_t i = 0; i < config_.layers.size(); ++i) {
+      const std::string layer = "model.layers." + std::to_string(i);
+      Norm(layer + ".input_layernorm", residual_, normed_);
+      SelfAttention(layer + ".self_attn", config_.layers[i]);
+      Emit(AddOp{residual_, delta_});
+      Norm(layer + ".post_attention_layernorm", residual_, normed_);
+      GatedMlp(layer + ".mlp");
+      Emit(AddOp{residual_, delta_});
+    }
+    Norm("model.norm", residual_, normed_);
+    Emit(LogitsOp{normed_, vocabulary.head});
+
+    for (const RotaryConfig& rotary : rotaries_) {
+      program_.rotary_tables.push_back({RotaryFrequencies(rotary, config_.head_dim)});
+    }
+    program_.vocab_size = config_.vocab_size;
+    program_.trained_type = config_.trained_type;
+    return std::move(program_);
+  }
+
+ private:
+  // normed_ -> delta_
+  void SelfAttention(const std::string& name, const LayerConfig& layer) {
+    Linear(name + ".q_proj", normed_, queries_, config_.qkv_bias);
+    Linear(name + ".k_proj", normed_, keys_, config_.qkv_bias);
+    Linear(name + ".v_proj", normed_, values_, config_.qkv_bias);
+    if (config_.norms_heads) {
+      NormHeads(name + ".q_norm", queries_);
+      NormHeads(name + ".k_norm", keys_);
+    }
+    Emit(RotaryOp{queries_, keys_, IndexAdding(rotaries_, layer.rotary)});
+    const AttentionShape shape{.num_heads = config_.num_heads,
+                               .num_kv_heads = config_.num_kv_heads,
+                               .head_dim = config_.head_dim,
+                               .scale = 1 / std::sqrt(static_cast<float>(config_.head_dim)),
+                               .window = layer.window};
+    const int cache_group = IndexAdding(program_.cache_windows, layer.window);
+    Emit(AttentionOp{queries_, keys_, values_, attended_, shape, cache_group});
+    Linear(name + ".o_proj", attended_, delta_, config_.attention_output_bias);
+  }
+
+  // normed_ -> delta_
+  void GatedMlp(const std::string& name) {
+    Linear(name + ".gate_proj", normed_, gate_, config_.mlp_bias);
+    Linear(name + ".up_proj", normed_, up_, config_.mlp_bias);
+    Emit(GatedActivationOp{gate_, up_, activated_, config_.activation});
+    Linear(name + ".down_proj", activated_, delta_, config_.mlp_bias);
+  }
+
+  void Linear(const std::string& name, ValueId in, ValueId out, bool has_bias) {
+    LinearOp linear{name, in, out, checkpoint_.TakeLinear(name, Width(out), Width(in))};
+    if (has_bias) linear.bias = checkpoint_.TakeVector(name + ".bias", Width(out));
+    Emit(std::move(linear));
+  }
+
+  void Norm(const std::string& name, ValueId in, ValueId out) {
+    Emit(NormOp{in, out, Gain(name, Width(in)), config_.norm_epsilon});
+  }
+
+  void NormHeads(const std::string& name, ValueId heads) {
+    Emit(NormOp{heads, heads, Gain(name, config_.head_dim), config_.norm_epsilon});
+  }
+
+  std::vector<float> Gain(const std::string& name, int size) {
+    return checkpoint_.TakeVector(name + ".weight", size);
+  }
+
+  void Emit(Op op) { program_.ops.push_back(std::move(op)); }
+  int Width(ValueId value) const { return program_.value_widths[value]; }
+
+  ValueId NewValue(int width) {
+    program_.value_widths.push_back(width);
+    return program_.value_widths.size() - 1;
+  }
+
+  const ModelConfig& config_;
+  Checkpoint& checkpoint_;
+  Program program_;
+  std::vector<RotaryConfig> rotaries_;
+
+  const ValueId residual_ = NewValue(config_.hidden_size);
+  const ValueId normed_ = NewValue(config_.hidden_size);
+  const ValueId delta_ = NewValue(config_.hidden_size);
+  const ValueId queries_ = NewValue(config_.num_heads * config_.head_dim);
+  const ValueId keys_ = NewValue(config_.num_kv_heads * config_.head_dim);
+  const ValueId values_ = NewValue(config_.num_kv_heads * config_.head_dim);
+  const ValueId attended_ = NewValue(config_.num_heads * config_.head_dim);
+  const ValueId gate_ = NewValue(config_.mlp_size);
+  const ValueId up_ = NewValue(config_.mlp_size);
+  const ValueId activated_ = NewValue(config_.mlp_size);
+};
+
+}  // namespace
+
+Program WriteDecoder(const ModelConfig& config, Checkpoint& checkpoint) {
+  return DecoderWriter(config, checkpoint).Write();
+}
+
+}  // namespace nibble

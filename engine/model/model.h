@@ -1,0 +1,29 @@
+// Turns a folder of model files into a program that any back end can run.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/quantize.h"
+#include "engine/model/program.h"
+
+namespace nibble {
+
+struct Model {
+  // Its vocab_size is the configuration's. Lower it to the tokenizer's, if that is smaller, so that
+  // padding rows are never sampled.
+  Program program;
+  int max_context = 0;               // The positions that the model was trained for.
+  std::vector<int32_t> stop_tokens;  // Those of config.json and generation_config.json, ascending.
+  std::string description;           // For the log: "Llama, 32 layers, 362M parameters, int4 ...".
+};
+
+// Checks the configuration and every tensor's name, type and shape, but leaves the matrices in
+// their files until a back end packs them. Throws Error(kBadModel), naming what is broken or not
+// served. Of a checkpoint that is already quantized, `quantization` touches only what is still
+// plain.
+Model LoadModel(const std::filesystem::path& folder, Quantization quantization);
+
+}  // namespace nibble
