@@ -6,3 +6,5 @@ function(nibble_benchmark name)
   target_link_libraries(bench_${name} PRIVATE bench_layer test_support kernels_reference ${ARGN})
 endfunction()
 
+nibble_benchmark(cpu_kernels backend_cpu)
+nibble_benchmark(cpu_model backend_cpu)

@@ -1,0 +1,78 @@
+#include <gtest/gtest.h>
+
+#include "engine/backend/cpu/host_limits.h"
+#include "engine/backend/cpu/sizing.h"
+#include "engine/base/error.h"
+#include "tests/support/decoder.h"
+#include "tests/support/paths.h"
+
+namespace nibble::test {
+namespace {
+
+TEST(HostLimits, FollowTheTightestVersion2Group) {
+  const TemporaryFolder root;
+  const int all_threads = cpu::UsableThreads(root.path());
+  root.Write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:     100 kB\n");
+  root.Write("proc/self/cgroup", "0::/pod/app\n");
+  root.Write("sys/fs/cgroup/pod/app/cpu.max", "max 100000\n");
+  root.Write("sys/fs/cgroup/pod/app/memory.max", "max\n");
+  EXPECT_EQ(cpu::UsableThreads(root.path()), all_threads);
+  EXPECT_EQ(cpu::AvailableMemoryBytes(root.path()), 102400);
+
+  root.Write("sys/fs/cgroup/pod/cpu.max", "150000 100000\n");
+  root.Write("sys/fs/cgroup/pod/memory.max", "50000\n");
+  root.Write("sys/fs/cgroup/pod/memory.stat", "file 30000\nanon 8000\nanon_thp 0\n");
+  EXPECT_EQ(cpu::UsableThreads(root.path()), 1);
+  EXPECT_EQ(cpu::AvailableMemoryBytes(root.path()), 42000);
+}
+
+// A container sees the host's name for its group, but the group's files at the top.
+TEST(HostLimits, FollowAVersion1Container) {
+  const TemporaryFolder root;
+  const int all_threads = cpu::UsableThreads(root.path());
+  root.Write("proc/self/cgroup", "5:cpuset:/box\n4:memory:/box\n3:cpu,cpuacct:/box\n0::/\n");
+  root.Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cpu::UsableThreads(root.path()), all_threads);
+
+  root.Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+  root.Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "70000\n");
+  root.Write("sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 5000\n");
+  EXPECT_EQ(cpu::UsableThreads(root.path()), 1);
+  EXPECT_EQ(cpu::AvailableMemoryBytes(root.path()), 65000);
+}
+
+BackendInfo LimitsWithin(int64_t available_bytes, const BackendOptions& options) {
+  return cpu::ChooseLimits(RandomDecoder({2, 32, 32, 50, {2, 2, 64}}), options,
+                           {2, available_bytes});
+}
+
+TEST(CpuSizing, BoundsTheCacheOnALargeMachine) {
+  constexpr int64_t kHuge = int64_t{1} << 40;
+  EXPECT_EQ(LimitsWithin(kHuge, {.max_context = 100, .max_sequences = 3}).num_pages, 3 * 7);
+  EXPECT_LE(LimitsWithin(kHuge, {.max_context = 1 << 20}).kv_cache_bytes, int64_t{4} << 30);
+  EXPECT_EQ(LimitsWithin(kHuge, {.max_context = 1 << 24}).max_context, 1 << 24);
+}
+
+TEST(CpuSizing, ShortensTheContextToWhatFits) {
+  const BackendInfo info = LimitsWithin(8 << 20, {.max_context = 100000});
+  EXPECT_LT(info.weight_bytes + info.kv_cache_bytes, 8 << 20);
+  EXPECT_EQ(info.max_context, info.num_pages * info.page_size);
+  EXPECT_EQ(LimitsWithin(8 << 20, {.max_context = 1000, .kv_cache_tokens = 40}).max_context, 48);
+}
+
+TEST(CpuSizing, RefusesWhatCannotFit) {
+  EXPECT_THROW(LimitsWithin(1000, {.max_context = 16}), Error);
+  EXPECT_THROW(LimitsWithin(8 << 20, {.max_context = 16, .kv_cache_tokens = INT64_MAX}), Error);
+}
+
+TEST(CpuSizing, KeepsItsLimitsConsistent) {
+  const BackendInfo info =
+      LimitsWithin(8 << 20, {.max_context = 16, .max_sequences = 100, .max_step_tokens = 8});
+  EXPECT_EQ(info.max_step_tokens, 8);
+  EXPECT_EQ(info.max_sequences, 8);
+  EXPECT_EQ(info.max_logit_rows, 8);
+}
+
+}  // namespace
+}  // namespace nibble::test

@@ -1,0 +1,181 @@
+#include "kernels/cpu/linear.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/packed_weights.h"
+#include "kernels/reference/elementwise.h"
+#include "kernels/reference/linear.h"
+#include "tests/kernels/kernel_fixture.h"
+#include "tests/support/weights.h"
+
+namespace nibble::test {
+namespace {
+
+const WeightFormat kFormats[] = {{4, 32, true, DType::kF16},  {4, 32, false, DType::kBF16},
+                                 {4, 96, true, DType::kF32},  {4, 192, false, DType::kF16},
+                                 {8, 32, false, DType::kF16}, {8, 64, true, DType::kBF16},
+                                 {8, 192, true, DType::kF32}, {.type = DType::kF16},
+                                 {.type = DType::kBF16},      {.type = DType::kF32}};
+
+// Every level is the same, and every scale 1.
+class ConstantWeights : public WeightSource {
+ public:
+  ConstantWeights(int bits, uint8_t byte) : WeightSource(1, 32, {bits, 32, true}), byte_(byte) {}
+
+  void ReadRows(int /*begin*/, int /*end*/, const WeightRows& out) const override {
+    std::memset(out.values, byte_, format().RowBytes(cols()));
+    out.scales[0] = 1;
+    out.zeros[0] = 1;
+  }
+
+ private:
+  uint8_t byte_;
+};
+
+class LinearTest : public KernelTest {
+ protected:
+  std::vector<cpu::ActivationBlock> Quantize(std::span<const float> in) const {
+    std::vector<cpu::ActivationBlock> blocks(in.size() / cpu::kBlockCols);
+    kernels_.quantize(in.data(), static_cast<int>(blocks.size()), blocks.data());
+    return blocks;
+  }
+
+  // Inputs that int8 blocks hold exactly, so that the oracle can be met as closely as floats allow.
+  std::vector<float> Inputs(size_t count) {
+    std::vector<float> values = random_.Normals(count);
+    const std::vector<cpu::ActivationBlock> blocks = Quantize(values);
+    for (size_t i = 0; i < blocks.size() * cpu::kBlockCols; ++i) {
+      const cpu::ActivationBlock& block = blocks[i / cpu::kBlockCols];
+      values[i] = block.scale * block.levels[i % cpu::kBlockCols];
+    }
+    return values;
+  }
+
+  std::vector<float> Multiply(const cpu::Context& context, const WeightSource& source,
+                              std::span<const float> in, const float* bias = nullptr) const {
+    const WeightSource* sources[] = {&source};
+    const cpu::PackedWeights packed(context.pool, sources);
+    const int tokens = static_cast<int>(in.size()) / source.cols();
+    std::vector<float> out(tokens * source.rows(), NAN);
+    const cpu::Projection projection[] = {{{&packed.Of(source), bias}, out.data()}};
+    cpu::Linear(context, projection, {in.data(), Quantize(in).data(), tokens});
+    return out;
+  }
+};
+NIBBLE_KERNEL_SUITE(LinearTest);
+
+TEST_P(LinearTest, RoundsActivationsToTheNearestLevel) {
+  for (const float spread : {0.F, 1e-20F, 1.F, 1e30F}) {
+    const std::vector<float> in = random_.Normals(cpu::kBlockCols, spread);
+    const cpu::ActivationBlock block = Quantize(in)[0];
+    int sum = 0;
+    int largest = 0;
+    for (int i = 0; i < cpu::kBlockCols; ++i) {
+      EXPECT_NEAR(block.scale * block.levels[i], in[i], 0.5001 * block.scale);
+      sum += block.levels[i];
+      largest = std::max(largest, std::abs(block.levels[i]));
+    }
+    EXPECT_EQ(largest, spread > 0 ? 127 : 0);
+    EXPECT_EQ(block.sum, block.scale * sum);
+  }
+}
+
+TEST_P(LinearTest, MatchesTheOracleAroundEveryTileSize) {
+  const std::pair<int, int> sizes[] = {{1, 0},  {1, 1},  {15, 2},   {16, 3}, {17, 4}, {63, 5},
+                                       {64, 6}, {65, 7}, {130, 11}, {3, 95}, {3, 96}, {18, 97}};
+  for (const WeightFormat& format : kFormats) {
+    for (const auto& [rows, tokens] : sizes) {
+      const int cols = format.quantized() ? 192 : 37;
+      const RandomWeights weights(rows, cols, format, random_.Bits());
+      const std::vector<float> in = Inputs(tokens * cols);
+      const std::vector<float> bias = random_.Normals(tokens % 2 * rows);
+      EXPECT_TRUE(AllClose(Multiply(context_, weights, in, bias.data()),
+                           reference::Linear(weights, in, bias), 2e-6))
+          << FormatName(format) << ", " << rows << " rows, " << tokens << " tokens";
+    }
+  }
+}
+
+TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
+  for (const int bits : {4, 8}) {
+    for (const uint8_t byte : {0x00, 0xFF}) {
+      for (const float value : {-127.F, 127.F}) {
+        const ConstantWeights weights(bits, byte);
+        const std::vector<float> in(32, value);
+        EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, AnInputThatIsNotFiniteSpoilsItsOwnTokenAlone) {
+  for (const WeightFormat& format : kFormats) {
+    for (const float bad : {NAN, INFINITY}) {
+      std::vector<float> in = Inputs(2 * 192);
+      in[random_.Int(0, 192)] = bad;
+      const std::vector<float> out = Multiply(context_, RandomWeights(1, 192, format, 1), in);
+      EXPECT_FALSE(std::isfinite(out[0])) << FormatName(format);
+      EXPECT_TRUE(std::isfinite(out[1])) << FormatName(format);
+    }
+  }
+}
+
+TEST_P(LinearTest, ATokenGetsTheSameBitsInAnyBatch) {
+  constexpr size_t kRows = 70;
+  constexpr size_t kCols = 192;
+  for (const WeightFormat& format : kFormats) {
+    const RandomWeights weights(kRows, kCols, format, 1);
+    const std::vector<float> in = random_.Normals(105 * kCols);
+    const std::vector<float> whole = Multiply(context_, weights, in);
+    for (size_t first = 0, count = 1; first < 105; first += count++) {
+      EXPECT_TRUE(SameBits(Multiply(lone_context_, weights, {&in[first * kCols], count * kCols}),
+                           {&whole[first * kRows], count * kRows}))
+          << FormatName(format) << ", " << count << " tokens";
+    }
+  }
+}
+
+TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
+  constexpr int kTokens = 5;
+  const RandomWeights gate(41, 192, kFormats[0], 1);
+  const RandomWeights up(41, 192, kFormats[7], 2);
+  const RandomWeights other(20, 192, kFormats[4], 3);
+  const WeightSource* sources[] = {&gate, &up, &other, &gate};
+  const cpu::PackedWeights packed(pool_, sources);
+  const std::vector<float> in = Inputs(kTokens * 192);
+  const std::vector<float> bias = random_.Normals(41);
+  std::vector<float> gated(kTokens * 41, NAN);
+  std::vector<float> sums = random_.Normals(kTokens * 20);
+  std::vector<float> want = reference::Linear(other, in);
+  for (size_t i = 0; i < want.size(); ++i) want[i] += sums[i];
+
+  const cpu::Projection projections[] = {{{&packed.Of(up)},
+                                          gated.data(),
+                                          false,
+                                          {&packed.Of(gate), bias.data()},
+                                          Activation::kGeluTanh},
+                                         {{&packed.Of(other)}, sums.data(), true}};
+  cpu::Linear(context_, projections, {in.data(), Quantize(in).data(), kTokens});
+  EXPECT_TRUE(AllClose(sums, want, 2e-6));
+  want = reference::GatedActivation(Activation::kGeluTanh, reference::Linear(gate, in, bias),
+                                    reference::Linear(up, in));
+  EXPECT_TRUE(AllClose(gated, want, 2e-6));
+}
+
+TEST(PackedWeights, GiveBackEveryRowExactly) {
+  cpu::ThreadPool pool(2);
+  for (const WeightFormat& format : kFormats) {
+    const RandomWeights weights(70, 192, format, 1);
+    const WeightSource* sources[] = {&weights};
+    const cpu::PackedWeights packed(pool, sources);
+    for (int row = 0; row < weights.rows(); ++row) {
+      std::vector<float> got(weights.cols(), NAN);
+      cpu::UnpackRow(packed.Of(weights), row, got.data());
+      ASSERT_TRUE(SameBits(got, reference::WeightRow(weights, row))) << FormatName(format);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nibble::test

@@ -1,0 +1,62 @@
+#include "kernels/cpu/thread_pool.h"
+
+#include <gtest/gtest.h>
+
+#include <latch>
+#include <stdexcept>
+
+#include "tests/support/random.h"
+
+namespace nibble::test {
+namespace {
+
+TEST(ThreadPool, RunsEveryIndexOnce) {
+  Random random(1);
+  for (const int num_threads : {1, 2, 5}) {
+    cpu::ThreadPool pool(num_threads);
+    for (int loop = 0; loop < 2000; ++loop) {
+      std::vector<int> visits(random.Int(0, 70));
+      const int count = static_cast<int>(visits.size());
+      pool.ForRanges(count, random.Int(1, 5), [&](int begin, int end) {
+        for (int i = begin; i < end; ++i) ++visits[i];
+      });
+      pool.ForEach(count, [&](int i, int thread) { visits[i] += thread < num_threads ? 10 : 0; });
+      ASSERT_EQ(visits, std::vector<int>(count, 11));
+    }
+  }
+}
+
+// Each task waits for the others, so the loop ends only if every sleeper is woken.
+TEST(ThreadPool, WakesAllItsThreads) {
+  cpu::ThreadPool pool(4);
+  for (int loop = 0; loop < 10; ++loop) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100 * loop));
+    std::latch together(4);
+    std::atomic<int> threads = 0;
+    pool.ForEach(4, [&](int /*index*/, int thread) {
+      threads |= 1 << thread;
+      together.arrive_and_wait();
+    });
+    EXPECT_EQ(threads, 0b1111);
+  }
+}
+
+TEST(ThreadPool, OthersTakeOverTheWorkOfAStalledThread) {
+  cpu::ThreadPool pool(2);
+  std::latch rest_done(99);
+  pool.ForEach(100, [&](int index, int /*thread*/) {
+    index == 0 ? rest_done.wait() : rest_done.count_down();
+  });
+  EXPECT_TRUE(rest_done.try_wait());
+}
+
+TEST(ThreadPool, PassesAnExceptionOnAndStaysUsable) {
+  cpu::ThreadPool pool(3);
+  EXPECT_THROW(pool.ForEach(50, [](int, int) { throw std::range_error("no"); }), std::range_error);
+  std::atomic<int> sum = 0;
+  pool.ForEach(10, [&](int index, int /*thread*/) { sum += index; });
+  EXPECT_EQ(sum, 45);
+}
+
+}  // namespace
+}  // namespace nibble::test
