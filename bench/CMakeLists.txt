@@ -8,3 +8,6 @@ endfunction()
 
 nibble_benchmark(cpu_kernels backend_cpu)
 nibble_benchmark(cpu_model backend_cpu)
+if(NIBBLE_CUDA)
+  nibble_benchmark(cuda_attention kernels_cuda)
+endif()
