@@ -132,7 +132,9 @@ def make_cut(model_folder: Path, folder: Path, num_layers: int) -> None:
         elif not name.startswith("model.layers.") or int(name.split(".")[2]) < num_layers:
             tensors[name] = tensor
     config = json.loads((model_folder / "config.json").read_text())
-    write_model(folder, config | {"num_hidden_layers": num_layers, "vocab_size": len(kept)}, tensors)
+    write_model(
+        folder, config | {"num_hidden_layers": num_layers, "vocab_size": len(kept)}, tensors
+    )
     write_scores(folder, [kept.index(token) for token in tokens], folder / "expected.json")
 
 

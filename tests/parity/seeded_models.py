@@ -4,6 +4,7 @@ A recipe says how to fill a tensor from a hash of its elements' indices. seeded_
 follows the same recipes, so the weights themselves need not be stored.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -190,7 +191,8 @@ def parameter_recipes(config: Json, name: str, shape: list[int]) -> list[Json]:
 
 def make_recipes(config: Json) -> list[Json]:
     """The names and shapes are those that transformers gives the model."""
-    settings = {key: value for key, value in config.items() if key != "quantization_config"}
+    settings = copy.deepcopy(config)  # transformers writes into the nested settings.
+    settings.pop("quantization_config", None)
     with torch.device("meta"):
         skeleton: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     return [
