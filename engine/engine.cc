@@ -159,9 +159,10 @@ class Engine::Loop {
       event.times.event = now;
       sequence->client.sink->OnEvent(std::move(event));
     }
-    for (const SequenceEvent& each : events) each.sequence->client.sink->Flush();
     for (const SequenceEvent& each : events) {
-      if (each.sequence->finished) each.sequence->client.sink.reset();
+      std::shared_ptr<RequestSink>& sink = each.sequence->client.sink;
+      if (sink) sink->Flush();  // A sequence may have two events here, and ends at the first flush.
+      if (each.sequence->finished) sink.reset();
     }
   }
 

@@ -16,9 +16,10 @@ constexpr float kHitRateWeight = 0.125F;
 Drafter::Drafter(std::span<const int32_t> prompt, int max_length)
     : followers_(
           std::bit_ceil(4 * std::min<size_t>(max_length, prompt.size() + kIndexedOutputTokens))) {
-  // Until the text has shown otherwise: from a half for the shortest match to three quarters.
+  // Until the text has shown otherwise: from a quarter for the shortest match to nine tenths.
   for (int length = kMinMatch; length <= kMaxMatch; ++length) {
-    hit_rates_[length] = static_cast<float>(length) / static_cast<float>(length + kMinMatch);
+    hit_rates_[length] =
+        0.25F + 0.65F * static_cast<float>(length - kMinMatch) / (kMaxMatch - kMinMatch);
   }
   for (size_t end = kMinMatch; end < prompt.size(); ++end) {
     Slot(prompt.first(end)) = static_cast<int32_t>(end);

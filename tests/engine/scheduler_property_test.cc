@@ -72,7 +72,7 @@ class SchedulerProperty : public testing::TestWithParam<bool> {};
 
 TEST_P(SchedulerProperty, ResultsEqualThoseOfAPlainLoop) {
   EngineCounters seen;
-  for (int seed = 0; seed < 100 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 130 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Dice dice(seed);
     const SchedulerConfig config = RandomConfig(dice, /*overlaps=*/GetParam());
