@@ -135,7 +135,12 @@ class StatementParser {
   Expression ParseCapture(std::string_view ender, bool starts_with_filter) {
     Expression result{ExpressionKind::kCapture};
     if (starts_with_filter) result = expressions_.ParseFilter(std::move(result));
-    while (tokens_.Accept("|")) result = expressions_.ParseFilter(std::move(result));
+    // The body hangs below the filters, so their number multiplies with the nesting of blocks.
+    constexpr int kMaxFilters = 16;
+    for (int count = 1; tokens_.Accept("|"); ++count) {
+      if (count == kMaxFilters) Fail("a block has too many filters");
+      result = expressions_.ParseFilter(std::move(result));
+    }
     Expression* capture = &result;
     while (capture->kind == ExpressionKind::kFilter) capture = &capture->operands.front();
     capture->body = ParseLast(ender);

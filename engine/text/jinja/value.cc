@@ -24,6 +24,8 @@ std::string NumberKey(char tag, Number number) {
 
 }  // namespace
 
+Value::Value() = default;
+
 Value::Value(std::vector<Value> items, ListKind kind) {
   if (items.size() > kMaxListItems) {
     Fail("a list has more than ", std::to_string(kMaxListItems), " items");

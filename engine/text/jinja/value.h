@@ -36,8 +36,8 @@ enum class ListKind {
 
 class Value {
  public:
-  // None.
-  Value() = default;
+  // None. Not inline: GCC 12 folds `constant ? value : Value()` into a variant that holds nothing.
+  Value();
   explicit Value(bool flag) : data_(flag) {}
   explicit Value(double number) : data_(number) {}
   explicit Value(Text text) : data_(std::move(text)) {}
