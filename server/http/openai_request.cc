@@ -77,8 +77,8 @@ void RefuseUnsupported(const Field& object, std::span<const Unsupported> options
 }
 
 // Text parts are joined by line ends, as vLLM joins them.
-std::string ParseContent(const Field& content) {
-  if (!content) return {};
+std::optional<std::string> ParseContent(const Field& content) {
+  if (!content) return std::nullopt;
   if (content.IsString()) return content.String();
   std::string text;
   for (size_t i = 0; i < content.NumElements(); ++i) {

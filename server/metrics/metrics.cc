@@ -77,7 +77,8 @@ class MetricCatalog {
 
 struct Metrics::Series : MetricCatalog {
   Series(const std::string& model_name, int max_context)
-      : MetricCatalog({{"model_name", model_name}, {"engine", "0"}}), counts(TokenCounts(max_context)) {}
+      : MetricCatalog({{"model_name", model_name}, {"engine", "0"}}),
+        counts(TokenCounts(max_context)) {}
 
   Counter* AddOutcome(const char* reason) {
     return &AddCounter("request_success_total", "Finished choices.", {{"finished_reason", reason}});

@@ -32,7 +32,7 @@ ordered_json MessageForTemplate(const ChatMessage& message, const std::string& f
   }
   ordered_json result;
   result["role"] = role;
-  result["content"] = message.content;
+  if (message.content) result["content"] = *message.content;
   if (!message.name.empty()) result["name"] = message.name;
   if (!message.reasoning_content.empty()) result["reasoning_content"] = message.reasoning_content;
   if (!message.tool_call_id.empty()) result["tool_call_id"] = message.tool_call_id;

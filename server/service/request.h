@@ -18,8 +18,8 @@ struct ToolCall {
 };
 
 struct ChatMessage {
-  std::string role;  // system, developer, user, assistant or tool.
-  std::string content;
+  std::string role;                    // system, developer, user, assistant or tool.
+  std::optional<std::string> content;  // Some templates tell none from empty text.
   std::string name;
   std::string reasoning_content;
   std::string tool_call_id;

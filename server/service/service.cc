@@ -161,9 +161,7 @@ std::vector<int32_t> Service::Tokenize(const Prompt& prompt) const {
   }
   if (const auto* conversation = std::get_if<Conversation>(&prompt)) {
     const RenderedChat chat = RenderConversation(state_->chat_template, *conversation);
-    std::vector<ByteRange> ranges;
-    for (const auto& range : chat.data_ranges) ranges.push_back({range.begin, range.end});
-    return state_->tokenizer.EncodeChat(chat.text, ranges);
+    return state_->tokenizer.EncodeChat(chat.text, chat.data_ranges);
   }
   const auto& tokens = std::get<TokenPrompt>(prompt);
   ValidateTokens(tokens, model().vocab_size, "prompt");

@@ -1,0 +1,115 @@
+"""The process as an operator meets it: metrics, keys, browsers, overload and shutdown."""
+
+import contextlib
+import json
+import signal
+
+import openai
+import pytest
+from harness import MODEL_NAME, PATIENCE_SECONDS, wait_until
+
+# The client marks the completions API, which evaluators still use, as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+ENDLESS = {"model": MODEL_NAME, "prompt": "a", "extra_body": {"ignore_eos": True}}
+
+
+def test_metrics_count_what_usage_reports(server):
+    server.wait_until_idle()
+    names = ["prompt_tokens_total", "generation_tokens_total", "inter_token_latency_seconds_count"]
+    names += ["time_to_first_token_seconds_count", "request_queue_time_seconds_count"]
+    names += ["e2e_request_latency_seconds_count"]
+
+    def read():
+        finished = server.metric("request_success_total", finished_reason="length")
+        return [server.metric(name, model_name=MODEL_NAME) for name in names] + [finished]
+
+    before = read()
+    usage = server.post("/v1/completions", prompt=[7, 8, 9], max_tokens=2, ignore_eos=True)["usage"]
+    growth = [new - old for old, new in zip(before, read(), strict=True)]
+    assert growth == [usage["prompt_tokens"], usage["completion_tokens"], 1, 1, 1, 1, 1]
+    assert server.metric("cache_config_info", block_size="16", num_gpu_blocks="1024") == 1
+
+
+def test_junk_makes_no_series(server):
+    def series():
+        return {(sample.name, str(sample.labels)) for sample in server.samples()}
+
+    before = series()
+    assert server.request("/junk").status == 404
+    assert server.request("/v1/completions", {"model": "junk", "prompt": "a"}).status == 404
+    assert series() == before
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages(server, stream):
+    server.wait_until_idle()
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    with contextlib.closing(server.connect()) as connection:
+        body = {"prompt": "a", "ignore_eos": True, "stream": stream}
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        wait_until(lambda: server.metric("kv_cache_usage_perc") > 0, "the request runs")
+    server.wait_until_idle()
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
+
+
+def test_web_pages_are_kept_out_by_default(server):
+    def status(**headers):
+        return server.request("/v1/models", headers=headers).status
+
+    assert status(Host="localhost:1") == status(Host="[::1]:1") == status(Origin=server.url) == 200
+    assert status(Host="page.example") == status(Host="localhost.page.example") == 403
+    assert status(Origin="https://page.example") == status(Origin="null") == 403
+
+
+def test_keys_hosts_and_origins(start_server):
+    key, page = "s3cret-key", "https://page.example"
+    server = start_server(
+        "--api-key", key, "--allowed-hosts=llm.example", "--allowed-origins", page
+    )
+    for path in ("/health", "/ready", "/metrics"):
+        assert server.request(path, headers={"Host": "LLM.example:80"}).status == 200
+    for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize", "/junk"):
+        assert server.request(path, {}).status == 401
+    for path in ("/v1/models", f"/v1/models/{MODEL_NAME}", "/health/../v1/models"):
+        assert server.request(path).status == 401
+    with pytest.raises(openai.AuthenticationError):
+        server.client(key + "x").models.list()
+    assert server.client(key).completions.create(model=MODEL_NAME, prompt="diary", max_tokens=1).id
+
+    asking = {"Origin": page, "Access-Control-Request-Headers": "authorization"}
+    preflight = server.request("/v1/completions", headers=asking, method="OPTIONS")
+    assert preflight.status == 200
+    assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
+    refusal = server.request("/v1/models", headers={"Origin": page})
+    assert (refusal.status, refusal.headers["Access-Control-Allow-Origin"]) == (401, page)
+
+    assert server.stop() == 0
+    assert key not in server.log() and "diary" not in server.log()
+
+
+def test_overload_is_refused_and_a_drain_lets_streams_finish(start_server):
+    limits = ["--max-num-seqs=1", "--max-queued-requests=1"]
+    server = start_server(*limits, f"--shutdown-timeout={PATIENCE_SECONDS}")
+    completions = server.client().completions
+    running = completions.create(**ENDLESS, stream=True)
+    queued = completions.create(**ENDLESS, stream=True, max_tokens=5)
+    with pytest.raises(openai.RateLimitError) as caught:
+        completions.create(**ENDLESS)
+    assert caught.value.response.headers["Retry-After"] == "1"
+
+    server.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: server.request("/ready").status == 503, "it is unready")
+    assert server.request("/health").status == 200
+    assert server.request("/v1/completions", {"prompt": "a"}).status == 503
+    running.close()
+    assert [chunk.choices[0].finish_reason for chunk in queued] == [None] * 4 + ["length"]
+    assert server.process.wait(PATIENCE_SECONDS) == 0
+
+
+def test_a_stream_that_outlasts_the_drain_is_told(start_server):
+    server = start_server("--shutdown-timeout=0")
+    stream = server.client().completions.create(**ENDLESS, stream=True)
+    assert server.stop() == 0
+    with pytest.raises(openai.APIError, match="shut down"):
+        list(stream)
