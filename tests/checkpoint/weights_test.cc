@@ -133,6 +133,17 @@ TEST(Quantize, EveryWeightIsWithinHalfAStep) {
   }
 }
 
+TEST(Quantize, ReadsEveryFiniteHalfAsItsFloat) {
+  std::vector<float> values;
+  for (uint16_t bits = 0; bits < 0x7C00; ++bits) {
+    values.insert(values.end(), {F16ToFloat(bits), -F16ToFloat(bits)});
+  }
+  const int rows = values.size() / 32;
+  const auto halves = LoadMatrix(FloatTensor("F16", {rows, 32}, values), Quantization::kInt8);
+  const auto floats = LoadMatrix(FloatTensor("F32", {rows, 32}, values), Quantization::kInt8);
+  EXPECT_EQ(ExpandRows(*halves, 0, rows), ExpandRows(*floats, 0, rows));
+}
+
 TEST(Quantize, ZeroAndVanishingGroupsGiveZero) {
   std::vector<float> values(64, 0);
   values[40] = 1e-20;
@@ -148,8 +159,10 @@ TEST(Quantize, RefusesWeightsThatNoScaleCanHold) {
     for (const Quantization quantization : {Quantization::kInt4, Quantization::kInt8}) {
       std::vector<float> values(32, 1);
       values[5] = bad;
-      const auto weights = LoadMatrix(FloatTensor("BF16", {1, 32}, values), quantization);
-      EXPECT_TRUE(IsRefused([&] { ExpandRows(*weights, 0, 1); }, "cannot quantize layer"));
+      for (const char* dtype : {"F16", "BF16"}) {
+        const auto weights = LoadMatrix(FloatTensor(dtype, {1, 32}, values), quantization);
+        EXPECT_TRUE(IsRefused([&] { ExpandRows(*weights, 0, 1); }, "cannot quantize layer"));
+      }
     }
   }
 }
