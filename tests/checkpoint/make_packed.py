@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 ROWS = 11  # Leaves the last word of zero points part empty.
 COLS = 128
-SCHEMES = {
+SCHEMES: dict[str, dict[str, Any]] = {
     "int4_groups": {"num_bits": 4, "group_size": 32, "symmetric": True},
     "int4_groups_zeros": {"num_bits": 4, "group_size": 64, "symmetric": False},
     "int4_channels_zeros": {"num_bits": 4, "strategy": "channel", "symmetric": False},
@@ -34,7 +34,8 @@ def pack(scheme: Any) -> dict[str, torch.Tensor]:
 
 def main() -> None:
     torch.manual_seed(0)
-    tensors, expected, groups = {}, {}, {}
+    tensors: dict[str, torch.Tensor] = {}
+    expected, groups = {}, {}
     for layer, arguments in SCHEMES.items():
         scheme = QuantizationScheme(targets=[layer], weights=QuantizationArgs(**arguments))
         state = pack(scheme)
