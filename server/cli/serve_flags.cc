@@ -25,7 +25,7 @@ void AddChoice(CLI::App& command, const std::string& name, Value& value,
                const std::map<std::string, Value>& choices, const std::string& help) {
   const auto choose = [&value, choices](const std::string& word) { value = choices.at(word); };
   CLI::Option* const option = command.add_option_function<std::string>(name, choose, help);
-  option->check(CLI::IsMember(choices))->type_name("");
+  option->transform(CLI::IsMember(choices, CLI::ignore_case))->type_name("WORD");
   for (const auto& [word, meaning] : choices) {
     if (meaning == value) option->default_str(word);
   }

@@ -139,6 +139,7 @@ def test_a_flag_beats_a_variable_which_beats_a_file_saved_on_windows(model_dir, 
         "api_key = 'se#cret, too'  # A comment.",
         "max-model-len = 100",
         "max-num-seqs = 3",
+        "log-level = 'INFO'",
         "kv-cache-tokens = 1_024",
         "no-enable-prefix-caching = true",
     ]
