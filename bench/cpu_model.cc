@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <stdexcept>
 #include <string>
 
 #include "bench/cpu_timing.h"
@@ -111,6 +112,10 @@ void Run(const Settings& settings) {
   const BackendInfo& info = backend->info();
   std::printf("%s; %.0f MB of weights packed in %.2f s\n", info.device.c_str(),
               info.weight_bytes / 1e6, load_seconds);
+
+  std::printf("predicted: decode %.1f, prefill %.1f tokens/s\n",
+              1 / (info.cost.seconds_per_step + info.cost.seconds_per_token),
+              1 / (info.cost.seconds_per_token + info.cost.seconds_per_pair * kPrompt / 2));
 
   cpu::ThreadPool pool(settings.threads);
   const double bandwidth = MeasureReadBandwidth(pool, timer);

@@ -225,9 +225,9 @@ TEST(CpuBackend, RunsProgramsOfAnyOrder) {
     }
     ops.emplace_back(LogitsOp{any(), matrix(kVocabulary)});
     const std::vector<float> want = Interpreter(program, tokens).scores();
-    ASSERT_TRUE(
-        AllClose(Scorer(program, {.threads = 2, .max_context = 16}, 1).Run({tokens}, 7, 2)[0],
-                 std::span(want).subspan(2), 1e-5))
+    ASSERT_TRUE(AllClose(Scorer(program, {.threads = 2, .max_context = 16, .max_sequences = 7}, 1)
+                             .Run({tokens}, 7, 2)[0],
+                         std::span(want).subspan(2), 1e-5))
         << "trial " << trial;
   }
 }

@@ -66,6 +66,19 @@ TEST(CpuSizing, RefusesWhatCannotFit) {
   EXPECT_THROW(LimitsWithin(8 << 20, {.max_context = 16, .kv_cache_tokens = INT64_MAX}), Error);
 }
 
+TEST(CpuSizing, GivesASlowMachineShorterSteps) {
+  const Program program = RandomDecoder({1, 32, 32, 50, {1, 1, 32}});
+  const auto limits_at = [&](double speed) {
+    return cpu::ChooseLimits(program, {.max_context = 16}, {2, 8 << 20, "", {.plain = speed}});
+  };
+  constexpr double kWeights = 7 * 32 * 32;
+  const BackendInfo slow = limits_at(50 * kWeights);
+  EXPECT_DOUBLE_EQ(slow.cost.seconds_per_token, 0.01);
+  EXPECT_GT(slow.cost.seconds_per_step, 0);
+  EXPECT_EQ(slow.max_step_tokens, 128);
+  EXPECT_EQ(limits_at(1e10).max_step_tokens, 512);
+}
+
 TEST(CpuSizing, KeepsItsLimitsConsistent) {
   const BackendInfo info =
       LimitsWithin(8 << 20, {.max_context = 16, .max_sequences = 100, .max_step_tokens = 8});

@@ -21,7 +21,8 @@ class CpuBackend : public Backend {
       : kernels_(ChooseKernels(options)),
         pool_(options.threads > 0 ? options.threads : UsableThreads()),
         info_(ChooseLimits(program, options,
-                           {pool_.num_threads(), AvailableMemoryBytes(), kernels_.name})),
+                           {pool_.num_threads(), AvailableMemoryBytes(), kernels_.name,
+                            MeasureCoreSpeed(kernels_)})),
         executor_({kernels_, pool_}, program, info_) {
     for (int i = 0; i < pool_.num_threads(); ++i) {
       samplers_.emplace_back(kernels_, program.vocab_size);

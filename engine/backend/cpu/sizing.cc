@@ -1,6 +1,7 @@
 #include "engine/backend/cpu/sizing.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <string>
 
@@ -22,29 +23,34 @@ constexpr int kMinLogitRows = 64;
 constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
 constexpr double kDefaultShareOfMemory = 0.6;
 
-// Of one core with AVX2, roughly, a second.
-constexpr double kIntegerMultiplyAdds = 70e9;
-constexpr double kFloatMultiplyAdds = 30e9;
-constexpr double kCoreReadBytes = 14e9;
+// Typical of memory; measuring it would take too long.
+constexpr double kCoreReadBytesPerSecond = 15e9;
 constexpr int kCoresThatFillMemory = 8;
+// A lone row has no others to share the unpacking of weights with.
+constexpr double kLoneRowSlowdown = 1.4;
 
 std::string Mebibytes(int64_t bytes) { return std::to_string(bytes >> 20) + " MiB"; }
 
-StepCost EstimateCost(const Program& program, int64_t weight_bytes, int num_threads) {
+StepCost EstimateCost(const Program& program, int64_t weight_bytes, const Machine& machine) {
+  const auto seconds_for = [&](const WeightSource& weights) {
+    return 1.0 * weights.rows() * weights.cols() / machine.speed.For(weights.format()) /
+           machine.num_threads;
+  };
   StepCost cost;
   for (const Op& op : program.ops) {
     if (const auto* linear = std::get_if<LinearOp>(&op)) {
-      const WeightSource& weights = *linear->weights;
-      const double rate = weights.format().bits == 4 ? kIntegerMultiplyAdds : kFloatMultiplyAdds;
-      cost.seconds_per_token += 1.0 * weights.rows() * weights.cols() / rate / num_threads;
+      cost.seconds_per_token += seconds_for(*linear->weights);
     } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
       const AttentionShape& shape = attention->shape;
       cost.seconds_per_pair +=
-          2.0 * shape.num_heads * shape.head_dim / kFloatMultiplyAdds / num_threads;
+          2.0 * shape.num_heads * shape.head_dim / machine.speed.plain / machine.num_threads;
     }
   }
-  cost.seconds_per_step =
-      weight_bytes / kCoreReadBytes / std::min(num_threads, kCoresThatFillMemory);
+  const double reading =
+      weight_bytes / kCoreReadBytesPerSecond / std::min(machine.num_threads, kCoresThatFillMemory);
+  const double head = seconds_for(*std::get<LogitsOp>(program.ops.back()).head);
+  const double lone_row = std::max(reading, kLoneRowSlowdown * (cost.seconds_per_token + head));
+  cost.seconds_per_step = lone_row - cost.seconds_per_token;
   // Enough rows that reading the weights is a small part of the step.
   cost.budget_seconds = std::max(0.15, 32 * cost.seconds_per_token);
   return cost;
@@ -54,9 +60,10 @@ void ChooseStepLimits(const BackendOptions& options, BackendInfo& info) {
   info.max_sequences = options.max_sequences > 0 ? options.max_sequences : kDefaultSequences;
   info.max_step_tokens = options.max_step_tokens;
   if (info.max_step_tokens <= 0) {
-    const double tokens = kDefaultStepSeconds / info.cost.seconds_per_token;
-    info.max_step_tokens =
-        std::max<int>(std::min<double>(tokens, kMaxDefaultStepTokens), info.max_sequences);
+    // A power of two, so that noise in the measured speed seldom changes it.
+    const auto tokens = static_cast<unsigned>(
+        std::min<double>(kDefaultStepSeconds / info.cost.seconds_per_token, kMaxDefaultStepTokens));
+    info.max_step_tokens = std::max<int>(std::bit_floor(tokens), info.max_sequences);
   }
   info.max_sequences = std::min(info.max_sequences, info.max_step_tokens);
   info.max_logit_rows = std::min(std::max(info.max_sequences, kMinLogitRows), info.max_step_tokens);
@@ -106,7 +113,7 @@ BackendInfo ChooseLimits(const Program& program, const BackendOptions& options,
   info.device = "CPU, " + std::to_string(machine.num_threads) +
                 (machine.num_threads == 1 ? " thread, " : " threads, ") + machine.instruction_set;
   info.weight_bytes = PackedWeights::SizeBytes(WeightsInOrderOfUse(program));
-  info.cost = EstimateCost(program, info.weight_bytes, machine.num_threads);
+  info.cost = EstimateCost(program, info.weight_bytes, machine);
   ChooseStepLimits(options, info);
 
   const std::vector<size_t> strides = CacheLayout(program).page_strides;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/backend/backend.h"
+#include "kernels/cpu/core_speed.h"
 
 namespace nibble::cpu {
 
@@ -22,6 +23,7 @@ struct Machine {
   int num_threads = 1;
   int64_t available_bytes = 0;  // Before the weights are loaded.
   const char* instruction_set = "";
+  CoreSpeed speed;
 };
 
 // Throws when the model, or the cache that the options ask for, does not fit in memory.

@@ -7,7 +7,7 @@ namespace nibble::cpu {
 namespace {
 
 // How far ahead of its loads a stream of weights is fetched: some times memory's latency.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 3072;
 
 inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };

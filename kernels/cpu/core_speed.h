@@ -1,0 +1,22 @@
+// How fast one core multiplies, which differs fourfold between CPUs with one instruction set.
+#pragma once
+
+#include "kernels/cpu/kernel_table.h"
+
+namespace nibble::cpu {
+
+// Multiply-adds a second, with operands in cache.
+struct CoreSpeed {
+  double int4 = 1;
+  double int8 = 1;
+  double plain = 1;
+
+  double For(const WeightFormat& format) const {
+    return format.bits == 4 ? int4 : format.bits == 8 ? int8 : plain;
+  }
+};
+
+// Takes about a millisecond.
+CoreSpeed MeasureCoreSpeed(const KernelTable& kernels);
+
+}  // namespace nibble::cpu
