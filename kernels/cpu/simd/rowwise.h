@@ -79,7 +79,8 @@ inline float Weigh(const LogitWeighting& weighting, const float* logits, int cou
   ForEachVector(count, [&](int i, int lanes) {
     const F32 x = LoadSome(logits + i, lanes, -kInfinity);
     const F32 weight = Exp2((x - w.largest) * w.scale);
-    const F32 kept = (x >= w.min_logit) & (weight >= w.min_weight) ? weight : F32{};
+    const I32 passes = (x >= w.min_logit) & (weight >= w.min_weight);
+    const F32 kept = passes ? weight : F32{};
     StoreSome(kept, lanes, weights + i);
     sums += kept;
   });
