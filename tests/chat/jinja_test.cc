@@ -93,7 +93,7 @@ TEST(JinjaTest, DeepSourceIsRefused) {
     EXPECT_THAT(FaultOf("{{ " + Repeated(opener, 2000) + "a }}"), HasSubstr("levels deep"));
   }
   EXPECT_THAT(FaultOf(Repeated("{% if 1 %}", 2000)), HasSubstr("levels deep"));
-  EXPECT_THAT(FaultOf("{% set a " + Repeated("| e", 99)), HasSubstr("too many filters"));
+  EXPECT_THAT(FaultOf("{% set a " + Repeated("| e", 99) + "%}"), HasSubstr("too many filters"));
   EXPECT_THAT(FaultOf(std::string(kMaxSourceBytes + 1, 'a')), HasSubstr("longer than 1 MiB"));
 }
 
