@@ -1,11 +1,11 @@
 find_package(Protobuf REQUIRED)
 find_package(gRPC REQUIRED CONFIG)
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
 
 # gRPC implements the health service but does not describe it to reflection, so its messages are
 # compiled in beside ours.
 set(out ${CMAKE_CURRENT_BINARY_DIR}/generated)
 set(api ${PROJECT_SOURCE_DIR}/proto/nibble/v1/inference.proto)
+set(health ${PROJECT_SOURCE_DIR}/proto/grpc/health/v1/health.proto)
 set(generated
   ${out}/nibble/v1/inference.pb.cc
   ${out}/nibble/v1/inference.grpc.pb.cc
@@ -14,8 +14,8 @@ file(MAKE_DIRECTORY ${out})
 add_custom_command(OUTPUT ${generated}
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/proto --cpp_out=${out} --grpc_out=${out}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${api}
-  COMMAND protobuf::protoc -I ${GRPC_PROTO_DIR} --cpp_out=${out} grpc/health/v1/health.proto
-  DEPENDS ${api}
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/proto --cpp_out=${out} ${health}
+  DEPENDS ${api} ${health}
   VERBATIM)
 
 add_library(server_proto STATIC ${generated})
