@@ -38,7 +38,7 @@ def median_microseconds(calls: int, enqueue: Callable[[int], object]) -> float:
     with torch.cuda.graph(graph):
         for call in range(calls):
             enqueue(call)
-    times = []
+    times: list[float] = []
     for _ in range(9):
         start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         # The untimed replay keeps the GPU busy while the host enqueues the timed one.

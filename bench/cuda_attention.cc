@@ -159,6 +159,7 @@ void RunDecode(const Bench& bench, const AttentionShape& llama) {
   bench.Decode("64 mixed, 19 to 32768", llama, mixed);
   bench.Decode("1 x 1024, 8 rows", llama, {{8, 1024}});
   bench.Decode("1 x 32768, 8 rows", llama, {{8, 32768}});
+  bench.Decode("1 x 1024, heads of 64", ShapeOf(32, 8, 64), {{1, 1024}});
   bench.Decode("64 x 1024, heads of 64", ShapeOf(32, 8, 64), std::vector<ChunkSize>(64, {1, 1024}));
   bench.Decode("64 x 1024, heads of 256", ShapeOf(8, 4, 256),
                std::vector<ChunkSize>(64, {1, 1024}));

@@ -390,17 +390,20 @@ __device__ void CountDigits(const Row& row, const Logits& logits, Filter filter,
     halves[1][bin] = 0;
   }
   __syncthreads();
+  // Neighbours at the same distance go in together, or equal logits would queue at one bin.
+  uint32_t repeats = 0;
 #pragma unroll
   for (int i = 0; i < kLogitsPerThread; ++i) {
     const uint32_t distance = scales.DistanceBits(logits[i]);
     const uint32_t bin = (distance - digits) >> shift;
-    if (bin >= num_bins) continue;
+    repeats = i > 0 && logits[i] == logits[i - 1] ? repeats + 1 : 1;
+    if (bin >= num_bins || (i + 1 < kLogitsPerThread && logits[i] == logits[i + 1])) continue;
     Mass mass = scales.MassAt(distance);
     if (filter == Filter::kTopK && mass != 0) mass = 1;
     const uint32_t low = mass % (1 << kMassHalfBits);
     const uint32_t high = mass >> kMassHalfBits;
-    if (low != 0) atomicAdd(&halves[0][bin], low);
-    if (high != 0) atomicAdd(&halves[1][bin], high);
+    if (low != 0) atomicAdd(&halves[0][bin], low * repeats);
+    if (high != 0) atomicAdd(&halves[1][bin], high * repeats);
   }
   __syncthreads();
   for (int bin = threadIdx.x; bin < num_bins; bin += kSampleThreads) {

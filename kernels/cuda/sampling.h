@@ -24,7 +24,7 @@ struct SampleParams {
   // [row]. `chosen` is always written (its logprob is 0 unless asked for); of `top`, only the
   // entries asked for, and none if a raw logit is NaN or +infinity.
   SampleResult* results = nullptr;
-  // SampleWorkspaceBytes, zeroed once by its owner and then left to Sample.
+  // SampleWorkspaceBytes, zeroed once by its owner and then used with this vocab_size alone.
   void* workspace = nullptr;
 };
 

@@ -37,7 +37,8 @@ class AttentionCase {
     queries_ = random.Normals(static_cast<size_t>(num_rows_) * Cols(), 2, dtype);
     if (alibi) slopes_ = reference::AlibiSlopes(shape.num_heads);
     tables_ = random.Permutation(num_pages);
-    cache_ = Upload(FillCache());
+    ReleasePagesBehindTheWindow();
+    cache_ = Upload(FillCache(true));
 
     device_queries_ = Upload(Narrowed(queries_));
     device_tables_ = Upload(tables_);
@@ -56,6 +57,8 @@ class AttentionCase {
   const std::vector<AttentionChunk>& chunks() const { return chunks_; }
   const AttentionChunk* device_chunks() const { return device_chunks_.get(); }
   size_t CacheElements() const { return tables_.size() * Layout().PageElements(); }
+
+  std::vector<uint16_t> CacheBeforeTheStep() const { return FillCache(false); }
 
   // Returns the output's bits, and poisons it again.
   std::vector<uint16_t> TakeOutput() {
@@ -128,17 +131,26 @@ class AttentionCase {
     return (2 * token + static_cast<int>(part)) * 104729 % kPoolSize;
   }
 
-  // Also releases the pages behind the window.
-  std::vector<uint16_t> FillCache() {
+  int FirstKeySeen(const AttentionChunk& chunk) const {
+    const int window = params_.shape.window;
+    return window > 0 ? std::max(chunk.num_keys - chunk.num_rows - window + 1, 0) : 0;
+  }
+
+  void ReleasePagesBehindTheWindow() {
+    for (const AttentionChunk& chunk : chunks_) {
+      std::fill_n(tables_.data() + chunk.first_table_entry, FirstKeySeen(chunk) / kPageSize,
+                  kNoPage);
+    }
+  }
+
+  std::vector<uint16_t> FillCache(bool with_own_rows) const {
     const KvCache layout = Layout();
     const std::vector<uint16_t> pool = Narrowed(pool_);
     std::vector<uint16_t> cache(CacheElements(), kPoison);
     for (const AttentionChunk& chunk : chunks_) {
-      const int window = params_.shape.window;
-      const int begin = window > 0 ? std::max(chunk.num_keys - chunk.num_rows - window + 1, 0) : 0;
-      int32_t* table = tables_.data() + chunk.first_table_entry;
-      std::fill_n(table, begin / kPageSize, kNoPage);
-      for (int key = begin; key < chunk.num_keys; ++key) {
+      const int32_t* table = tables_.data() + chunk.first_table_entry;
+      const int end = chunk.num_keys - (with_own_rows ? 0 : chunk.num_rows);
+      for (int key = FirstKeySeen(chunk); key < end; ++key) {
         for (const KvPart part : {KvPart::kKeys, KvPart::kValues}) {
           const uint16_t* from = &pool[RunOf(chunk, key, part)];
           for (int head = 0; head < layout.num_kv_heads; ++head) {

@@ -7,6 +7,7 @@
 
 #include "tests/cuda/attention_case.h"
 #include "tests/cuda/gpu_test.h"
+#include "tests/cuda/late_copy.h"
 
 namespace nibble::cuda {
 namespace {
@@ -135,6 +136,46 @@ TEST_F(GpuAttentionTest, Alibi) {
   const std::vector<ChunkSize> sizes = {{1, 2000}, {6, 130}, {50, 400}};
   CheckBothLaunches(ShapeOf(6, 2, 128), DType::kF16, sizes, true);
   CheckBothLaunches(ShapeOf(6, 6, 64, 100, false), DType::kF16, sizes, true);
+}
+
+TEST_F(GpuAttentionTest, RandomBatches) {
+  test::Random random(7);
+  for (int round = 0; round < 20; ++round) {
+    std::vector<ChunkSize> sizes(random.Int(1, round % 2 == 0 ? 5 : 80));
+    for (ChunkSize& size : sizes) {
+      size.rows = random.Int(0, 4) == 0 ? random.Int(1, 12) : 1;
+      size.keys = size.rows + random.Int(0, 12000 / std::ssize(sizes));
+    }
+    CheckBothLaunches(ShapeOf(6, 2, 64, round % 3 == 0 ? random.Int(1, 500) : 0), DType::kF16,
+                      sizes);
+  }
+}
+
+TEST_F(GpuAttentionTest, WaitsForWhatThePrecedingKernelWrites) {
+  AttentionCase data(ShapeOf(4, 1, 128), DType::kF16, {{1, 300}, {8, 132}, {1, 1}, {40, 70}});
+  const AttentionCase::Answer answer = data.Solve(data.chunks());
+  const std::vector<PrefillTile> plan = PlanPrefill(data.params().shape, data.chunks());
+  const DeviceArray<PrefillTile> tiles = Upload(plan);
+  const size_t query_elements = 50 * 4 * 128;
+  for (const Queue& queue : QueuesOfTwoSizes()) {
+    const auto workspace = MakeDeviceArray<char>(DecodeWorkspaceBytes(queue));
+    for (const bool decode : {true, false}) {
+      const DeviceArray<uint16_t> cache = Upload(data.CacheBeforeTheStep());
+      const auto queries = MakeDeviceArray<uint16_t>(query_elements, 0xFF);
+      AttentionParams params = data.params();
+      LateCopy(queue, cache.get(), static_cast<const uint16_t*>(params.cache),
+               data.CacheElements());
+      LateCopy(queue, queries.get(), static_cast<const uint16_t*>(params.queries), query_elements);
+      params.cache = cache.get();
+      params.queries = queries.get();
+      if (decode) {
+        DecodeAttention(queue, params, data.device_chunks(), 4, workspace.get());
+      } else {
+        PrefillAttention(queue, params, tiles.get(), plan.size());
+      }
+      EXPECT_TRUE(data.Matches(data.TakeOutput(), answer)) << NameOf(queue.arch) << ", " << decode;
+    }
+  }
 }
 
 TEST_F(GpuAttentionTest, ACapturedDecodeServesOtherChunks) {

@@ -38,7 +38,8 @@ void CheckAttentionShape(const AttentionShape& shape);
 size_t DecodeWorkspaceBytes(const Queue& queue);
 
 // `chunks` is in device memory; those with no rows are padding. The launch does not depend on what
-// it holds, so a captured one may be replayed with other chunks.
+// it holds, so a captured one may be replayed with other chunks. Its blocks wait for each other, so
+// two such launches must not run at once, and the device must have queue.num_sms SMs to give.
 void DecodeAttention(const Queue& queue, const AttentionParams& params,
                      const AttentionChunk* chunks, int num_chunks, void* workspace);
 

@@ -1,95 +1,22 @@
-// Decode attention: every SM streams an equal share of the cache, whatever the lengths.
-//
-// A "strip" is up to 16 queries of one chunk and KV head, against all the pages that the chunk
-// sees. The strips' pages are numbered end to end, and block b takes the b-th equal run of them:
-//
-//   strips  |-------- 0 --------|- 1 -|- 2 -|------------- 3 -------------|
-//   blocks  |----- 0 -----|------- 1 -------|------ 2 ------|----- 3 -----|
+// Decode attention: every SM streams an equal share of the cache (see decode_partition.cuh).
 //
 // Each warp takes a quarter of every page through its own ring of buffers, so warps meet only at
 // the end of a strip. Blocks that share a strip exchange partial results through the workspace, and
 // each merges some of the outputs, in a fixed order. They wait for each other, which is safe
 // because the grid is small enough to be resident all at once.
+#include "kernels/cuda/attention/decode_partition.cuh"
+#include "kernels/cuda/attention/partial.cuh"
 #include "kernels/cuda/attention/warp_attention.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace nibble::cuda {
 namespace {
 
-constexpr int kWarpKeys = 16;
 constexpr int kDecodeWarps = kPageSize / kWarpKeys;
 constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
 
-// ---- Partial results. ----
-
-// Two neighbouring dims of one query, over some of its keys.
-struct alignas(16) Partial {
-  float largest = kNoScore;  // In powers of two; the weights are relative to it.
-  float total = 0;
-  float2 sums = {0, 0};
-};
-
-template <int kCount>
-__device__ Partial Merge(const Partial (&parts)[kCount]) {
-  Partial merged;
-#pragma unroll
-  for (const Partial& part : parts) merged.largest = fmaxf(merged.largest, part.largest);
-#pragma unroll
-  for (const Partial& part : parts) {
-    const float shrink = Exp2(part.largest - merged.largest);
-    merged.total += part.total * shrink;
-    merged.sums.x += part.sums.x * shrink;
-    merged.sums.y += part.sums.y * shrink;
-  }
-  return merged;
-}
-
-__device__ Partial FromOtherLane(const Partial& mine, int lane_mask) {
-  const auto swap = [&](float value) { return __shfl_xor_sync(kAllLanes, value, lane_mask); };
-  return {swap(mine.largest), swap(mine.total), {swap(mine.sums.x), swap(mine.sums.y)}};
-}
-
-// A place for one Partial in the workspace: zero when empty, and marked full by the sign bit of
-// `total`. The 16 bytes move atomically, so a hand-over costs one trip to L2 and needs no fence.
-class Mailbox {
- public:
-  __device__ void Post(const Partial& part) {
-    Store(Join(part.largest, __uint_as_float(__float_as_uint(part.total) | kFull)),
-          Join(part.sums.x, part.sums.y));
-  }
-
-  __device__ void Clear() { Store(0, 0); }
-
-  // Returns whether it was full.
-  __device__ bool Peek(Partial& part) const {
-    asm volatile(
-        "{ .reg .b128 all; .reg .b64 low, high; ld.relaxed.gpu.global.b128 all, [%4];\n"
-        "mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
-        : "=f"(part.largest), "=f"(part.total), "=f"(part.sums.x), "=f"(part.sums.y)
-        : "l"(&bits_)
-        : "memory");
-    const bool full = __float_as_uint(part.total) & kFull;
-    part.total = fabsf(part.total);
-    return full;
-  }
-
- private:
-  static constexpr uint32_t kFull = 0x80000000;
-
-  __device__ static uint64_t Join(float low, float high) {
-    return uint64_t{__float_as_uint(high)} << 32 | __float_as_uint(low);
-  }
-
-  __device__ void Store(uint64_t low, uint64_t high) {
-    asm volatile(
-        "{ .reg .b128 all; mov.b128 all, {%1, %2}; st.relaxed.gpu.global.b128 [%0], all; }" ::"l"(
-            &bits_),
-        "l"(low), "l"(high)
-        : "memory");
-  }
-
-  uint4 bits_;
-};
+// The work on a page shrinks less than its bytes do, so the narrowest heads need twice the warps.
+constexpr int BlocksPerSm(int head_dim) { return head_dim == 64 ? 2 : 1; }
 
 // A block shares at most two strips: one that began in an earlier block, and one that it begins.
 struct BlockMail {
@@ -99,122 +26,6 @@ struct BlockMail {
   Mailbox begun[kMaxPairs];
 };
 
-// ---- The division of work. ----
-
-struct Strip {
-  Queries queries;
-  int begin;  // Its pages, in the numbering of all strips' pages.
-  int end;
-
-  // It has one Partial for each pair of dims of each query.
-  __device__ int NumPairs(const AttentionProblem& problem, int dim) const {
-    return min(queries.Count(problem), kQueriesPerWarp) * (dim / 2);
-  }
-};
-
-// Starting and finishing a strip takes about as long as a page does, so each is counted with an
-// empty page at its front.
-constexpr int kEmptyPages = 1;
-
-__device__ int PagesOfStrip(const AttentionProblem& problem, const AttentionChunk& chunk) {
-  const KeyRange keys = KeysSeen(problem.shape, chunk);
-  return unsigned(keys.end + kPageSize - 1) / kPageSize - unsigned(keys.begin) / kPageSize +
-         kEmptyPages;
-}
-
-__device__ int StripsOfHead(const AttentionProblem& problem, const AttentionChunk& chunk) {
-  return unsigned(chunk.num_rows * problem.group + kQueriesPerWarp - 1) / kQueriesPerWarp;
-}
-
-__device__ int PagesOfAllStrips(const AttentionProblem& problem, const AttentionChunk& chunk) {
-  return problem.shape.num_kv_heads * StripsOfHead(problem, chunk) * PagesOfStrip(problem, chunk);
-}
-
-// A warp's position in the numbering of all strips' pages.
-struct Cursor {
-  const AttentionChunk* chunk;
-  Strip strip;
-  KeyRange keys;  // That the chunk sees.
-  int page;
-  int key;  // The first of the warp's quarter of the page.
-
-  __device__ bool HasAnyKey(int from) const { return key < keys.end && key + kWarpKeys > from; }
-
-  // To the first page of the strip of `strip.queries`, which is page `begin`.
-  __device__ void Enter(const AttentionProblem& problem, int begin) {
-    strip.begin = page = begin;
-    strip.end = begin + PagesOfStrip(problem, strip.queries.chunk);
-    keys = KeysSeen(problem.shape, strip.queries.chunk);
-    key = (keys.begin & -kPageSize) - kEmptyPages * kPageSize + Warp() * kWarpKeys;
-  }
-
-  __device__ void Skip(int pages) {
-    page += pages;
-    key += pages * kPageSize;
-  }
-
-  // There must be a next strip.
-  __device__ void NextStrip(const AttentionProblem& problem) {
-    Queries& queries = strip.queries;
-    queries.first += kQueriesPerWarp;
-    if (queries.Count(problem) <= 0) {
-      queries.first = 0;
-      ++queries.kv_head;
-    }
-    if (queries.kv_head == problem.shape.num_kv_heads) {
-      do {
-        queries = {*++chunk, 0, 0};
-      } while (queries.chunk.num_rows == 0);
-    }
-    Enter(problem, strip.end);
-  }
-};
-
-__device__ int CountPages(const AttentionProblem& problem, const AttentionChunk* chunks,
-                          int num_chunks) {
-  int pages = 0;
-#pragma unroll 4
-  for (int i = Lane(); i < num_chunks; i += kWarpSize)
-    pages += PagesOfAllStrips(problem, chunks[i]);
-  return __reduce_add_sync(kAllLanes, pages);
-}
-
-// `page` is below CountPages.
-__device__ Cursor Seek(const AttentionProblem& problem, const AttentionChunk* chunks,
-                       int num_chunks, int page) {
-  int index = 0;
-  int chunk_begin = 0;
-  int pages = 0;
-  for (;; index += kWarpSize) {
-    pages = index + Lane() < num_chunks ? PagesOfAllStrips(problem, chunks[index + Lane()]) : 0;
-    const int batch = __reduce_add_sync(kAllLanes, pages);
-    if (page < chunk_begin + batch) break;
-    chunk_begin += batch;
-  }
-  int running = pages;
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, running, step);
-    if (Lane() >= step) running += earlier;
-  }
-  const bool passed = chunk_begin + running <= page;
-  index += __popc(__ballot_sync(kAllLanes, passed));
-  chunk_begin += __reduce_add_sync(kAllLanes, passed ? pages : 0);
-
-  const AttentionChunk chunk = chunks[index];
-  const unsigned strip_pages = PagesOfStrip(problem, chunk);
-  const unsigned strips_of_head = StripsOfHead(problem, chunk);
-  const int strip = (page - chunk_begin) / strip_pages;
-  const int kv_head = strip / strips_of_head;
-  const int first_query = (strip - kv_head * strips_of_head) * kQueriesPerWarp;
-  Cursor cursor = {chunks + index, {{chunk, kv_head, first_query}}};
-  cursor.Enter(problem, chunk_begin + strip * strip_pages);
-  cursor.Skip(page - cursor.page);
-  return cursor;
-}
-
-// ---- Streaming the cache. ----
-
 template <int kDim>
 struct DecodeShared {
   // A warp's keys and values of one page. Once they are used, its sums fit there exactly.
@@ -222,9 +33,11 @@ struct DecodeShared {
     uint16_t tiles[2][kWarpKeys * kDim];
     float sums[kQueriesPerWarp][kDim];
   };
-  static constexpr int kStages = 96 * 1024 / (kDecodeWarps * sizeof(Buffer));
+  // 64 KB an SM covers the latency of memory; a deeper ring measured no faster.
+  static constexpr int kStages = 64 * 1024 / BlocksPerSm(kDim) / (kDecodeWarps * sizeof(Buffer));
 
   Buffer buffers[kStages][kDecodeWarps];
+  uint64_t filled[kStages][kDecodeWarps];
   float2 largest_and_total[kDecodeWarps][kQueriesPerWarp];
 
   // Swizzled, so that the four queries that a half-warp writes fall in different banks.
@@ -233,22 +46,99 @@ struct DecodeShared {
   }
 };
 
-// Copies a warp's quarter of a page, given the address of its keys.
+// ---- Streaming the cache. ----
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopies = true;
+#else
+[[maybe_unused]] constexpr bool kHasBulkCopies = false;
+#endif
+
+// A warp's buffers. Every stage is filled and awaited in turn; a null source leaves it as it is.
+// Bulk copies are 2% faster, mostly because they can be told to spare L2.
 template <int kDim>
-__device__ void CopyQuarter(uint32_t buffer, const uint16_t* keys) {
-  constexpr int kElements = kWarpKeys * kDim;
-  buffer += Lane() * 16;
-  keys += Lane() * 8;
+class QuarterRing {
+ public:
+  static constexpr int kStages = DecodeShared<kDim>::kStages;
+  static constexpr int kTileBytes = kWarpKeys * kDim * 2;
+
+  __device__ QuarterRing(DecodeShared<kDim>& shared, int warp, Arch arch)
+      : shared_(shared), warp_(warp), bulk_(kHasBulkCopies && arch == Arch::kHopper) {
+    if (bulk_ && Lane() < kStages) InitBarrier(Barrier(Lane()), 1);
+    FenceWrites();
+    __syncwarp();
+  }
+
+  __device__ uint32_t Buffer(int stage) const {
+    return SharedAddress(&shared_.buffers[stage][warp_]);
+  }
+
+  // Orders this thread's writes to shared memory before later copies.
+  __device__ void FenceWrites() const {
+    if (bulk_) FenceAsyncProxy();
+  }
+
+  // `keys` is the address of the quarter's keys; its values lie a page's keys further on.
+  __device__ void Fill(int stage, const uint16_t* keys) {
+    if (keys != nullptr) {
+      Copy(Buffer(stage), keys, stage);
+      pending_ |= 1 << stage;
+    }
+    if (!bulk_) CommitCopies();
+  }
+
+  __device__ void Await(int stage) {
+    if (bulk_) {
+      if (pending_ >> stage & 1) AwaitPhase(Barrier(stage), phases_ >> stage & 1);
+      phases_ ^= pending_ & 1 << stage;
+    } else if (out_of_turn_ >> stage & 1) {
+      AwaitCopies<0>();
+      out_of_turn_ = 0;
+    } else {
+      AwaitCopies<kStages - 1>();
+    }
+    pending_ &= ~(1 << stage);
+    __syncwarp();
+  }
+
+  // After this, the stages in the mask may be filled a second time before their turn comes.
+  __device__ void Reopen(unsigned stages) {
+    out_of_turn_ = stages;
+    for (unsigned left = stages; left != 0; left &= left - 1) Await(__ffs(left) - 1);
+    out_of_turn_ = stages;
+  }
+
+ private:
+  __device__ uint32_t Barrier(int stage) const {
+    return SharedAddress(&shared_.filled[stage][warp_]);
+  }
+
+  __device__ void Copy(uint32_t to, const uint16_t* keys, int stage) const {
+    if (bulk_) {
+      if (Lane() != 0) return;
+      ArriveExpecting(Barrier(stage), 2 * kTileBytes);
+      BulkCopyStreaming(to, keys, kTileBytes, Barrier(stage));
+      BulkCopyStreaming(to + kTileBytes, keys + kPageSize * kDim, kTileBytes, Barrier(stage));
+      return;
+    }
+    to += Lane() * 16;
+    keys += Lane() * 8;
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
-#pragma unroll
-    for (int i = 0; i < kElements; i += kWarpSize * 8) {
-      CopyAsync(buffer + 2 * (part * kElements + i), keys + part * kPageSize * kDim + i);
+    for (int byte = 0; byte < kTileBytes; byte += kWarpSize * 16) {
+      CopyAsync(to + byte, keys + byte / 2);
+      CopyAsync(to + kTileBytes + byte, keys + kPageSize * kDim + byte / 2);
     }
   }
-}
 
-// Finds a warp's quarter of successive pages, up to page `end`.
+  DecodeShared<kDim>& shared_;
+  const int warp_;
+  const bool bulk_;
+  unsigned pending_ = 0;  // These three have a bit for each stage.
+  unsigned phases_ = 0;
+  unsigned out_of_turn_ = 0;
+};
+
+// Finds a warp's quarter of successive pages, up to slot `end`.
 template <int kDim>
 class PageFinder {
  public:
@@ -257,25 +147,27 @@ class PageFinder {
   // Whether the next quarter holds keys of this step's own rows.
   __device__ bool NextIsFresh() const {
     const AttentionChunk& chunk = cursor_.strip.queries.chunk;
-    return cursor_.page < end_ && cursor_.HasAnyKey(chunk.num_keys - chunk.num_rows);
+    return !Ended() && cursor_.HasKeyFrom(chunk.num_keys - chunk.num_rows);
   }
 
   // The address of the next quarter's keys, or null if none of them is wanted.
   __device__ const uint16_t* Next(const AttentionProblem& problem) {
-    if (cursor_.page >= end_) return nullptr;
+    if (Ended()) return nullptr;
     const uint16_t* keys = nullptr;
-    if (cursor_.HasAnyKey(cursor_.keys.begin)) {
+    if (cursor_.HasKeySeen()) {
       const Queries& queries = cursor_.strip.queries;
       const unsigned key = cursor_.key;
       const int page = LookUp(problem, queries.chunk, key / kPageSize);
       keys = PageTile<kDim>(problem, page, queries.kv_head, KvPart::kKeys) + key % kPageSize * kDim;
     }
     cursor_.Skip(1);
-    if (cursor_.page == cursor_.strip.end && cursor_.page < end_) cursor_.NextStrip(problem);
+    if (Ended() && cursor_.NextStripBegin() < end_) cursor_.NextStrip(problem);
     return keys;
   }
 
  private:
+  __device__ bool Ended() const { return cursor_.slot >= min(end_, cursor_.strip.end); }
+
   // The lanes hold 32 entries of the page table, so that few copies wait for a lookup.
   __device__ int LookUp(const AttentionProblem& problem, const AttentionChunk& chunk,
                         unsigned index) {
@@ -306,25 +198,54 @@ __device__ void AttendQuarter(const AttentionProblem& problem, const Cursor& cur
     return (at < count ? 0xFFFFU : 0) | (at + 1 < count ? 0xFFFF0000U : 0);
   };
   const uint32_t masks[] = {pair_mask(0), pair_mask(8)};
-  attention.template Attend<kWarpKeys>(problem, buffer, buffer + kWarpKeys * kDim * 2, cursor.key,
-                                       true, [&](uint32_t(&fragment)[4]) {
+  const auto clean = [&](uint32_t(&fragment)[4]) {
 #pragma unroll
-                                         for (int i = 0; i < 4; ++i) fragment[i] &= masks[i % 2];
-                                       });
+    for (int i = 0; i < 4; ++i) fragment[i] &= masks[i % 2];
+  };
+  attention.template Attend<kWarpKeys>(problem, buffer, buffer + QuarterRing<kDim>::kTileBytes,
+                                       cursor.key, true, clean);
+}
+
+// Fills the ring while the preceding kernel runs, then waits for that kernel and loads the queries.
+// Buffers that hold this step's own keys are filled again, this time from L2.
+template <typename T, int kDim>
+__device__ void StartStreaming(const AttentionProblem& problem, const Queries& queries,
+                               PageFinder<kDim>& finder, QuarterRing<kDim>& ring,
+                               WarpAttention<T, kDim>& attention) {
+  unsigned fresh_stages = 0;
+  uint64_t source = 0;  // Lane i holds that of stage i.
+#pragma unroll 1
+  for (int stage = 0; stage < ring.kStages; ++stage) {
+    fresh_stages |= finder.NextIsFresh() << stage;
+    const uint16_t* keys = finder.Next(problem);
+    ring.Fill(stage, keys);
+    if (Lane() == stage) source = reinterpret_cast<uint64_t>(keys);
+  }
+  attention.Start(problem, queries);
+  const auto inputs = attention.FindQueries(problem, queries);
+  ring.Reopen(fresh_stages);
+
+  AwaitPredecessor();
+  AdmitSuccessor();
+  attention.LoadQueries(inputs);
+  for (unsigned left = fresh_stages; left != 0; left &= left - 1) {
+    const int stage = __ffs(left) - 1;
+    ring.Fill(stage, reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, source, stage)));
+  }
 }
 
 // ---- Finishing a strip. ----
+
+// A strip has one Partial for each pair of dims of each query.
+template <int kDim>
+__device__ int NumPairs(const AttentionProblem& problem, const Strip& strip) {
+  return min(strip.queries.Count(problem), kQueriesPerWarp) * (kDim / 2);
+}
 
 template <int kDim>
 __device__ void* OutputOf(const AttentionProblem& problem, const Queries& queries, unsigned pair) {
   return queries.Output<kDim>(problem, queries.At(problem, pair / (kDim / 2)),
                               pair % (kDim / 2) * 2);
-}
-
-template <typename T>
-__device__ uint32_t Finish(const Partial& whole) {
-  const float scale = __fdividef(1, whole.total);
-  return PackPair<T>(whole.sums.x * scale, whole.sums.y * scale);
 }
 
 // Merges the block's warps through the buffers of `stage`. The result goes to `mail`, or, if that
@@ -351,7 +272,7 @@ __device__ void MergeWarps(const AttentionProblem& problem, const Strip& strip,
   __syncthreads();
   // Two neighbouring pairs a thread, which share their weights.
 #pragma unroll 1
-  for (unsigned pair = 2 * threadIdx.x; pair < strip.NumPairs(problem, kDim);
+  for (unsigned pair = 2 * threadIdx.x; pair < NumPairs<kDim>(problem, strip);
        pair += 2 * kDecodeThreads) {
     const int query = pair / (kDim / 2);
     Partial parts[2][kDecodeWarps];
@@ -374,7 +295,7 @@ __device__ void MergeWarps(const AttentionProblem& problem, const Strip& strip,
   }
 }
 
-constexpr int kMailsInFlight = 4;
+constexpr int kMailsInFlight = 8;
 
 // Waits for, merges and clears the mail about `pair` from blocks `from`, `from + step` and so on,
 // of the `num_blocks` that share a strip. `mail` is the first block's.
@@ -404,12 +325,6 @@ __device__ Partial Collect(BlockMail* mail, int num_blocks, int pair, int from, 
   return parts[0];
 }
 
-// The blocks that share a strip.
-struct Sharers {
-  int first;
-  int count;
-};
-
 // Writes this block's part of a shared strip's output. Enough lanes work on each pair that its mail
 // is all in flight at once.
 template <typename T, int kDim>
@@ -421,7 +336,7 @@ __device__ void MergeBlocks(const AttentionProblem& problem, const Strip& strip,
   const int pairs_per_block = kDecodeThreads >> log2_lanes;
   // The number of pairs is a multiple of 16, so a warp can have idle lanes only if `lanes` is 1.
   for (int pair = (blockIdx.x - sharers.first) * pairs_per_block + (threadIdx.x >> log2_lanes);
-       pair < strip.NumPairs(problem, kDim); pair += sharers.count * pairs_per_block) {
+       pair < NumPairs<kDim>(problem, strip); pair += sharers.count * pairs_per_block) {
     auto* out = static_cast<uint32_t*>(OutputOf<kDim>(problem, strip.queries, pair));
     asm volatile("" : "+l"(out));  // Worked out before the wait rather than after it.
     Partial merged = Collect(mail + sharers.first, sharers.count, pair, member, lanes);
@@ -435,68 +350,31 @@ __device__ void MergeBlocks(const AttentionProblem& problem, const Strip& strip,
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kDecodeThreads)
     DecodeKernel(const __grid_constant__ AttentionProblem problem, const AttentionChunk* chunks,
-                 int num_chunks, BlockMail* mail) {
-  using Shared = DecodeShared<kDim>;
+                 int num_chunks, BlockMail* mail, Arch arch) {
   extern __shared__ __align__(128) uint8_t decode_shared[];
-  Shared& shared = *reinterpret_cast<Shared*>(decode_shared);
+  auto& shared = *reinterpret_cast<DecodeShared<kDim>*>(decode_shared);
   const int warp = Warp();
-  const auto buffer = [&](int stage) { return SharedAddress(&shared.buffers[stage][warp]); };
-
-  const int num_pages = CountPages(problem, chunks, num_chunks);
-  const int share = (num_pages + gridDim.x - 1) / gridDim.x;
-  const int begin = blockIdx.x * share;
-  const int end = min(begin + share, num_pages);
+  QuarterRing<kDim> ring(shared, warp, arch);
+  const Partition partition(problem, chunks, num_chunks);
+  if (partition.IsIdle()) return AwaitPredecessor();
+  Cursor cursor = partition.First();
+  const int begin = cursor.slot;
+  const int end = partition.End(cursor);
   if (begin >= end) return AwaitPredecessor();
-  Cursor cursor = Seek(problem, chunks, num_chunks, begin);
-  const auto sharers_of = [&](const Strip& strip) {
-    const int first = unsigned(strip.begin) / share;
-    return Sharers{first, int(unsigned(strip.end - 1) / share) - first + 1};
-  };
   const Strip first_strip = cursor.strip;
-  const Sharers first_sharers = sharers_of(first_strip);
+  const Sharers first_sharers = partition.SharersOf(first_strip);
 
-  // The ring fills while the preceding kernel runs. Buffers that hold this step's own keys are
-  // filled again when it has ended, and then from L2. Lane i remembers whence stage i came.
   PageFinder<kDim> finder(cursor, end);
-  unsigned fresh_stages = 0;
-  uint64_t source = 0;
-#pragma unroll 1
-  for (int stage = 0; stage < Shared::kStages; ++stage) {
-    fresh_stages |= finder.NextIsFresh() << stage;
-    const uint16_t* keys = finder.Next(problem);
-    if (keys != nullptr) CopyQuarter<kDim>(buffer(stage), keys);
-    CommitCopies();
-    if (Lane() == stage) source = reinterpret_cast<uint64_t>(keys);
-  }
   WarpAttention<T, kDim> attention;
-  attention.Start(problem, cursor.strip.queries);
-  const auto inputs = attention.FindQueries(problem, cursor.strip.queries);
-  if (fresh_stages != 0) AwaitCopies<0>();
-
-  AwaitPredecessor();
-  AdmitSuccessor();
-  attention.LoadQueries(inputs);
-  for (unsigned left = fresh_stages; left != 0; left &= left - 1) {
-    const int stage = __ffs(left) - 1;
-    CopyQuarter<kDim>(buffer(stage),
-                      reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, source, stage)));
-    CommitCopies();
-  }
-
-  for (int stage = 0;; stage = stage + 1 == Shared::kStages ? 0 : stage + 1) {
-    if (fresh_stages >> stage & 1) {
-      AwaitCopies<0>();
-      fresh_stages = 0;
-    }
-    AwaitCopies<Shared::kStages - 1>();
-    __syncwarp();
-    if (cursor.HasAnyKey(cursor.keys.begin))
-      AttendQuarter(problem, cursor, buffer(stage), attention);
+  StartStreaming(problem, first_strip.queries, finder, ring, attention);
+  for (int stage = 0;; stage = stage + 1 == ring.kStages ? 0 : stage + 1) {
+    ring.Await(stage);
+    if (cursor.HasKeySeen()) AttendQuarter(problem, cursor, ring.Buffer(stage), attention);
     __syncwarp();
     cursor.Skip(1);
-    if (cursor.page == end || cursor.page == cursor.strip.end) {
+    if (cursor.slot == end || cursor.slot == cursor.strip.end) {
       const Strip done = cursor.strip;
-      const bool more = cursor.page < end;
+      const bool more = cursor.NextStripBegin() < end;
       if (more) {
         cursor.NextStrip(problem);
         attention.LoadQueries(attention.FindQueries(problem, cursor.strip.queries));
@@ -505,31 +383,34 @@ __global__ void __launch_bounds__(kDecodeThreads)
       if (done.begin < begin) box = mail[blockIdx.x].continued;
       MergeWarps(problem, done, attention, shared, stage, warp, box);
       if (!more) break;
+      ring.FenceWrites();
       __syncthreads();
       attention.Start(problem, cursor.strip.queries);
     }
-    if (const uint16_t* keys = finder.Next(problem)) CopyQuarter<kDim>(buffer(stage), keys);
-    CommitCopies();
+    ring.Fill(stage, finder.Next(problem));
   }
 
   if (first_sharers.count > 1) MergeBlocks<T, kDim>(problem, first_strip, first_sharers, mail);
   if (cursor.strip.begin > begin && cursor.strip.end > end) {
-    MergeBlocks<T, kDim>(problem, cursor.strip, sharers_of(cursor.strip), mail);
+    MergeBlocks<T, kDim>(problem, cursor.strip, partition.SharersOf(cursor.strip), mail);
   }
 }
 
 }  // namespace
 
-size_t DecodeWorkspaceBytes(const Queue& queue) { return queue.num_sms * sizeof(BlockMail); }
+size_t DecodeWorkspaceBytes(const Queue& queue) {
+  return queue.num_sms * BlocksPerSm(64) * sizeof(BlockMail);
+}
 
 void DecodeAttention(const Queue& queue, const AttentionParams& params,
                      const AttentionChunk* chunks, int num_chunks, void* workspace) {
   if (num_chunks == 0) return;
   WithTypeAndHeadDim(params, [&](auto type, auto dim) {
     constexpr int kDim = decltype(dim)::value;
-    const Grid grid = {dim3(queue.num_sms), kDecodeThreads, sizeof(DecodeShared<kDim>)};
+    const Grid grid = {dim3(queue.num_sms * BlocksPerSm(kDim)), kDecodeThreads,
+                       sizeof(DecodeShared<kDim>)};
     Launch(queue, DecodeKernel<decltype(type), kDim>, grid, AttentionProblem(params), chunks,
-           num_chunks, static_cast<BlockMail*>(workspace));
+           num_chunks, static_cast<BlockMail*>(workspace), queue.arch);
   });
 }
 
