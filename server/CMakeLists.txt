@@ -14,4 +14,5 @@ set_target_properties(server_wire PROPERTIES UNITY_BUILD ON)
 nibble_library(server_http FOLDERS http USES server_service server_wire PkgConfig::UTF8PROC)
 
 add_subdirectory(grpc)
+add_subdirectory(bench)
 add_subdirectory(cli)

@@ -8,5 +8,6 @@ namespace nibble {
 
 void AddServeCommand(CLI::App& program);
 void AddDownloadCommand(CLI::App& program);
+void AddBenchCommand(CLI::App& program);
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 // The `nibble` program. It exits with 0, with 1 after a failure, or with 2 after a wrong setting.
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cctype>
@@ -22,7 +23,16 @@ int Fail(std::string message, int status) {
   return status;
 }
 
+// Each connection takes a descriptor, and the usual soft limit of 1024 is less than a full queue.
+void RaiseOpenFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 int RunProgram(int argc, char** argv) {
+  RaiseOpenFileLimit();
   // Standard output is kept for results.
   spdlog::set_default_logger(spdlog::stderr_color_mt("nibble"));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
@@ -32,6 +42,7 @@ int RunProgram(int argc, char** argv) {
   program.require_subcommand(0, 1);
   nibble::AddServeCommand(program);
   nibble::AddDownloadCommand(program);
+  nibble::AddBenchCommand(program);
   try {
     program.parse(argc, argv);
   } catch (const CLI::Success& request) {  // For help or the version.

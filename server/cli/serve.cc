@@ -1,6 +1,5 @@
 // `nibble serve`: loads a model and answers over HTTP and gRPC until it is told to stop.
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 
 #include <chrono>
 #include <csignal>
@@ -21,14 +20,6 @@ namespace nibble {
 namespace {
 
 constexpr std::chrono::milliseconds kFailureCheckInterval{250};
-
-// Each connection takes a descriptor, and the usual soft limit of 1024 is less than a full queue.
-void RaiseOpenFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 void CheckPorts(const ServeFlags& flags) {
   if (flags.http.port != 0 && flags.http.port == flags.grpc_port) {
@@ -59,7 +50,6 @@ void Serve(ServeFlags flags) {
   spdlog::set_level(flags.log_level);
   std::signal(SIGPIPE, SIG_IGN);  // A client or a log reader that leaves is no reason to die.
   ExitOnStopSignal();
-  RaiseOpenFileLimit();
   CheckPorts(flags);
   const std::filesystem::path folder = FetchModel(flags.model, flags.revision);
 
