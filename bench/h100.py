@@ -1,0 +1,322 @@
+"""Measures nibble on an H100 with a Llama-3.1-8B-shaped int4 checkpoint, and prints the table.
+
+Rates and gaps are taken by `nibble bench` over HTTP with streaming, without speculation and with
+distinct prompts. Only making the checkpoints needs more than Python's standard library.
+"""
+
+import argparse
+import json
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from serving import BenchmarkError, Point, Server, finish, running, serve, wait_until
+
+DECODE_TARGETS = {1: 450, 16: 5200, 64: 10000, 256: 13000}
+KERNEL_PROGRAMS = ["bench_cuda_linear", "bench_cuda_attention"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    context: int
+    output_lens: dict[int, int]  # By the number of streams.
+    sampled_streams: tuple[int, ...]
+    prefill_len: int
+    stalled_streams: int
+    arriving_len: int
+    chart_len: int  # Of prompts and of outputs.
+
+
+# A stream gains a token for about every 2,000 that later prompts prefill, so the first of 256 has
+# some 130 when the last begins. All streams decode only for the rest of its output.
+FULL = Scale(1024, {1: 256, 16: 160, 64: 128, 256: 208}, (1, 64), 2048, 16, 8192, 48)
+QUICK = Scale(32, {1: 8, 4: 8}, (1,), 64, 2, 128, 4)
+
+
+@dataclass(frozen=True)
+class Row:
+    figure: str
+    value: float
+    target: float | None = None
+    at_most: bool = False  # Otherwise the target is a floor.
+    note: str = ""
+
+    def markdown(self) -> str:
+        value = f"{self.value:,.0f}" if abs(self.value) >= 100 else f"{self.value:.2f}"
+        target = met = ""
+        if self.target is not None:
+            target = f"{'at most' if self.at_most else 'at least'} {self.target:,g}"
+            within = self.value <= self.target if self.at_most else self.value >= self.target
+            met = "yes" if within else "no"
+        return f"| {self.figure} | {value} | {target} | {met} | {self.note} |"
+
+
+def streams_text(streams: int) -> str:
+    return "1 stream" if streams == 1 else f"{streams} streams"
+
+
+class Measurements:
+    """The parts of the table that need a server."""
+
+    def __init__(self, server: Server, scale: Scale) -> None:
+        self.server = server
+        self.scale = scale
+        self.greedy_points: dict[int, Point] = {}
+
+    def steady_point(self, name: str, streams: int, **sampling: float) -> Point:
+        """One wave of requests, long enough for all of them to decode at once."""
+        output_len = self.scale.output_lens[streams]
+        for length in (output_len, 3 * output_len):
+            (point,) = self.server.bench(
+                f"{name}-{streams}",
+                concurrency=streams,
+                num_prompts=streams,
+                # Early streams are ahead by as much as late ones are behind, so while all decode
+                # they are half way through their output on average.
+                input_len=self.scale.context - length // 2,
+                output_len=length,
+                **sampling,
+            )
+            decode = point["decode"]
+            if (
+                decode
+                and decode["seconds"] * decode["tokens_per_second"] >= streams * output_len / 5
+            ):
+                return point
+        raise BenchmarkError(f"{streams} streams hardly decoded together; see --max-num-seqs")
+
+    def greedy(self, streams: int) -> Point:
+        if streams not in self.greedy_points:
+            self.greedy_points[streams] = self.steady_point("greedy", streams)
+        return self.greedy_points[streams]
+
+    def cost(self, figure: str, point: Point, target: float) -> Row:
+        """How much longer a token takes in `point` than in this server's greedy run."""
+        rate = point["decode"]["tokens_per_second"]
+        base = self.greedy(point["concurrency"])["decode"]["tokens_per_second"]
+        note = f"{rate:,.1f} against {base:,.1f} tokens/s"
+        return Row(f"{figure}, % slower", 100 * (base / rate - 1), target, True, note)
+
+    def start(self) -> Iterator[Row]:
+        yield Row("Time to ready, s", self.server.ready_seconds, 5, True)
+        yield Row("Weights, GB", self.server.weight_gigabytes, 5.9, True)
+
+    def decode(self) -> Iterator[Row]:
+        for streams in self.scale.output_lens:
+            point = self.greedy(streams)
+            decode = point["decode"]
+            yield Row(
+                f"Decode, {streams_text(streams)}, tokens/s",
+                decode["tokens_per_second"],
+                DECODE_TARGETS.get(streams),
+                note=f"mean context {decode['mean_context']:,.0f}, over {decode['seconds']:.2f} s",
+            )
+
+    def prefill(self) -> Iterator[Row]:
+        length = self.scale.prefill_len
+        (point,) = self.server.bench("prefill", input_len=length, output_len=1, num_prompts=7)
+        median_ms = point["first_token_ms"]["p50"]
+        note = f"median first token in {median_ms:.1f} ms"
+        yield Row(f"Prefill of {length:,}, tokens/s", 1e3 * length / median_ms, 42000, note=note)
+
+    def sampling(self) -> Iterator[Row]:
+        for streams in self.scale.sampled_streams:
+            point = self.steady_point("sampled", streams, temperature=0.8, top_p=0.9)
+            yield self.cost(f"Temperature 0.8 and top-p 0.9, {streams_text(streams)}", point, 5)
+
+    def stall(self) -> Iterator[Row]:
+        server, scale = self.server, self.scale
+        streams = scale.stalled_streams
+        log = server.out / "stalled.log"
+        command = server.bench_command(
+            "stalled",
+            concurrency=streams,
+            num_prompts=streams,
+            input_len=scale.context,
+            output_len=scale.arriving_len,  # They outlast its prefill, and are then interrupted.
+        )
+        all_started = server.num_first_tokens() + streams
+        with running(command, log) as stalled:
+            wait_until(lambda: server.num_first_tokens() >= all_started, stalled, log)
+            # With a few tokens of output, so that the gap of its last prefill step is closed.
+            (arriving,) = server.bench(
+                "arriving", input_len=scale.arriving_len, output_len=4, num_prompts=1
+            )
+            stalled.send_signal(signal.SIGINT)
+            finish(stalled, log)
+        (point,) = server.points("stalled")
+        if point["cut"] != streams or not point["decode"]:
+            raise BenchmarkError("the running streams ended before the long prompt did")
+        yield Row(
+            f"Longest gap in {streams} streams as {scale.arriving_len:,} tokens arrive, ms",
+            point["decode"]["longest_gap_ms"],
+            60,
+            True,
+            f"the prompt's first token in {arriving['first_token_ms']['max']:,.0f} ms",
+        )
+
+    def chart(self) -> Iterator[Row]:
+        """A sweep with one pair of lengths, shorter than the table's to keep it quick."""
+        self.server.bench(
+            "chart",
+            concurrency=",".join(map(str, self.scale.output_lens)),
+            input_len=self.scale.chart_len,
+            output_len=self.scale.chart_len,
+            svg=self.server.out / "chart.svg",
+        )
+        yield from ()
+
+
+SERVER_PARTS: dict[str, Callable[[Measurements], Iterator[Row]]] = {
+    "start": Measurements.start,
+    "decode": Measurements.decode,
+    "prefill": Measurements.prefill,
+    "sampling": Measurements.sampling,
+    "stall": Measurements.stall,
+    "chart": Measurements.chart,
+}
+PARTS = [*SERVER_PARTS, "groups", "kernels"]
+
+
+class Table:
+    """Collects rows. A part that fails is reported, and the others still run."""
+
+    def __init__(self) -> None:
+        self.device = ""
+        self.rows: list[Row] = []
+        self.kernels: dict[str, str] = {}
+        self.failures: list[str] = []
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        except (BenchmarkError, OSError) as error:
+            self.failures.append(f"{name} failed: {error}")
+        print(f"{name}: {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
+
+    def markdown(self) -> str:
+        blocks = [f"{name}:\n\n```\n{text}```" for name, text in self.kernels.items()]
+        if self.rows:
+            head = ["| Figure | Measured | Target | Met | Note |", "|---|---:|---|---|---|"]
+            blocks += [self.device, "\n".join(head + [row.markdown() for row in self.rows])]
+        return "\n\n".join(blocks + self.failures) + "\n"
+
+    def write(self, out: Path) -> None:
+        content = vars(self) | {"rows": [asdict(row) for row in self.rows]}
+        (out / "table.json").write_text(json.dumps(content, indent=2) + "\n")
+        (out / "table.md").write_text(self.markdown())
+
+
+def checkpoint(args: argparse.Namespace, group_size: int) -> Path:
+    return Path(args.checkpoints, f"llama-8b-shape-int4-g{group_size}")
+
+
+def make_missing_checkpoints(args: argparse.Namespace, group_sizes: list[int]) -> None:
+    script = Path(__file__).with_name("make_checkpoint.py")
+    with ExitStack() as stack:
+        makers = []
+        for size in group_sizes:
+            folder = checkpoint(args, size)
+            if not (folder / "model.safetensors.index.json").exists():  # It is written last.
+                command = [sys.executable, str(script), str(folder), f"--group-size={size}"]
+                log = args.out / f"checkpoint-{size}.log"
+                makers.append((stack.enter_context(running(command, log)), log))
+        for process, log in makers:
+            finish(process, log)
+
+
+@contextmanager
+def warm_server(args: argparse.Namespace, model: Path, name: str) -> Iterator[Measurements]:
+    scale = QUICK if args.quick else FULL
+    flags = [
+        "--no-speculation",
+        f"--served-model-name={model.resolve().name}",
+        *shlex.split(args.extra),
+    ]
+    with serve(args.build / "nibble", model, flags, args.out / f"{name}.log") as server:
+        server.bench("warm-up", input_len=scale.context, output_len=8, num_prompts=2)
+        yield Measurements(server, scale)
+
+
+def measure_serving(args: argparse.Namespace, table: Table) -> None:
+    # Groups of 32 are a second checkpoint, which a model of the user's own does not have.
+    groups = "groups" in args.only and not args.model
+    if not args.model:
+        make_missing_checkpoints(args, [128, 32] if groups else [128])
+    with warm_server(args, args.model or checkpoint(args, 128), "server") as main:
+        table.device = main.server.device
+        for name, measure in SERVER_PARTS.items():
+            if name in args.only:
+                with table.part(name):
+                    table.rows += measure(main)
+        if not groups:
+            return
+        main.greedy(1)
+    with table.part("groups"), warm_server(args, checkpoint(args, 32), "server-32") as fine:
+        point = fine.steady_point("groups-of-32", 1)
+        table.rows.append(main.cost("Groups of 32, 1 stream", point, 12))
+
+
+def measure_kernels(args: argparse.Namespace, table: Table) -> None:
+    for name in KERNEL_PROGRAMS:
+        log = args.out / f"{name}.log"
+        if (args.build / name).exists():
+            with table.part(name), running([str(args.build / name)], log) as process:
+                finish(process, log)
+                table.kernels[name] = log.read_text(errors="replace")
+
+
+def parse_parts(text: str) -> list[str]:
+    parts = text.split(",")
+    if not set(parts) <= set(PARTS):
+        raise argparse.ArgumentTypeError(f"choose from {','.join(PARTS)}")
+    return parts
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("build", type=Path, nargs="?", default="build", help="the build folder")
+    add("--out", type=Path, help="for the table, JSON, chart and logs; default: BUILD/h100")
+    add("--only", type=parse_parts, default=PARTS, help=f"some of {','.join(PARTS)}")
+    add("--extra", default="", metavar="FLAGS", help="for the server: --extra='--dtype half'")
+    add("--model", type=Path, help="serve this folder in place of the made-up checkpoint")
+    add("--quick", action="store_true", help="tiny sizes, to try the script on a CPU")
+    checkpoints = Path(tempfile.gettempdir(), "nibble-checkpoints")
+    add("--checkpoints", type=Path, default=checkpoints, help="12 GB; default: %(default)s")
+    args = parser.parse_args()
+    args.build = args.build.resolve()
+    args.out = args.out or args.build / "h100"
+    if not (args.build / "nibble").exists():
+        parser.error(f"{args.build} has no nibble; build it first")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
+    args.out.mkdir(parents=True, exist_ok=True)
+    table = Table()
+    try:
+        if set(args.only) - {"kernels"}:
+            with table.part("serving"):
+                measure_serving(args, table)
+        if "kernels" in args.only:
+            measure_kernels(args, table)
+    except KeyboardInterrupt:
+        table.failures.append("interrupted")
+    table.write(args.out)
+    print(table.markdown(), end="")
+    return 1 if table.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,118 @@
+"""Runs `nibble serve` on loopback, and `nibble bench` against it, for the benchmark scripts."""
+
+import http.client
+import json
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Point = dict[str, Any]  # An entry of `points` in the JSON of `nibble bench`.
+
+PATIENCE_SECONDS = 120
+
+
+class BenchmarkError(Exception):
+    """A measurement could not be made."""
+
+
+@contextmanager
+def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A process whose output goes to `log`, and that ends with the block."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def failure(log: Path) -> BenchmarkError:
+    last_lines = log.read_text(errors="replace").strip().splitlines()[-3:]
+    return BenchmarkError(f"{log}: " + " / ".join(map(str.strip, last_lines)))
+
+
+def finish(process: subprocess.Popen[bytes], log: Path) -> None:
+    if process.wait() != 0:
+        raise failure(log)
+
+
+def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes], log: Path) -> None:
+    """Raises if `process` ends first."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise failure(log)
+        time.sleep(0.01)
+
+
+@dataclass(frozen=True)
+class Server:
+    binary: Path
+    out: Path
+    address: str
+    device: str
+    ready_seconds: float
+    weight_gigabytes: float
+
+    def num_first_tokens(self) -> int:
+        """How many requests have had their first token so far."""
+        connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
+        connection.request("GET", "/metrics")
+        metrics = connection.getresponse().read().decode()
+        connection.close()
+        return int(float(find(r"time_to_first_token_seconds_count\S* (\S+)", metrics)))
+
+    def bench_command(self, name: str, **flags: object) -> list[str]:
+        """Keywords are flags. The figures go to NAME.json."""
+        defaults = {
+            "url": f"http://{self.address}",
+            "json": self.out / f"{name}.json",
+            "max_seconds": PATIENCE_SECONDS,
+        }
+        words = [f"--{key.replace('_', '-')}={value}" for key, value in (defaults | flags).items()]
+        return [str(self.binary), "bench", *words]
+
+    def points(self, name: str) -> list[Point]:
+        return list(json.loads((self.out / f"{name}.json").read_text())["points"])
+
+    def bench(self, name: str, **flags: object) -> list[Point]:
+        log = self.out / f"{name}.log"
+        with running(self.bench_command(name, **flags), log) as process:
+            finish(process, log)
+        points = self.points(name)
+        if any(point["cut"] for point in points):
+            raise BenchmarkError(f"{name} did not end within {PATIENCE_SECONDS} s")
+        return points
+
+
+def find(pattern: str, text: str) -> str:
+    match = re.search(pattern, text)
+    if not match:
+        raise BenchmarkError(f"the server's output has nothing like {pattern}")
+    return match[1]
+
+
+@contextmanager
+def serve(binary: Path, model: Path, flags: list[str], log: Path) -> Iterator[Server]:
+    """A ready server. It and its load tests write into the folder of `log`."""
+    command = [str(binary), "serve", str(model), "--host=127.0.0.1", "--port=0", "--grpc-port=0"]
+    start = time.monotonic()
+    with running(command + flags, log) as process:
+        wait_until(lambda: b", gRPC on " in log.read_bytes(), process, log)
+        ready_seconds = time.monotonic() - start
+        text = log.read_text(errors="replace")
+        size, unit = find(r"weights: (\S+ [MG]B)", text).split()
+        yield Server(
+            binary=binary,
+            out=log.parent,
+            address=find(r"HTTP on http://(\S+),", text),
+            device=find(r"device: (.*)", text),
+            ready_seconds=ready_seconds,
+            weight_gigabytes=float(size) / (1000 if unit == "MB" else 1),
+        )
