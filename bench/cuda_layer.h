@@ -60,7 +60,9 @@ class BenchLayers {
             if (only >= 0 && only != i) continue;
             LinearParams linear = layers_[call % kCopies][i];
             linear.num_rows = rows;
-            Linear(queue_, linear, tilings[i]);
+            LinearTiling t = tilings[i];                        // TRACE
+            if (t.trace) t.trace += (call * 4 + i) * 8 * 2048;  // TRACE
+            Linear(queue_, linear, t);
             if (i > 0 || !with_attention) continue;
             AttentionParams attention = attention_;
             attention.cache = linear.out.attention.cache.data;

@@ -163,6 +163,16 @@ __device__ inline void ClusterArrive() {
   asm volatile("barrier.cluster.arrive.release;" ::: "memory");
 }
 
+// Orders none of this thread's accesses, and so costs nothing.
+__device__ inline void ClusterArriveRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Makes the barriers that this thread initialized usable by the cluster after its next barrier.
+__device__ inline void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 __device__ inline void ClusterWait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The address of the same place in the shared memory of the cluster's block `rank`.
@@ -170,6 +180,16 @@ __device__ inline uint32_t PeerAddress(uint32_t address, int rank) {
   uint32_t peer;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(peer) : "r"(address), "r"(rank));
   return peer;
+}
+
+// Stores into another block's shared memory, and counts the 16 bytes on its barrier.
+__device__ inline void SendToPeer(uint32_t peer_address, const float4& value,
+                                  uint32_t peer_barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, "
+      "[%5];" ::"r"(peer_address),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_barrier)
+      : "memory");
 }
 
 __device__ inline float4 LoadFromPeer(uint32_t peer_address) {

@@ -1,7 +1,7 @@
 #include "kernels/cuda/rows.h"
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/linear/octets.cuh"
+#include "kernels/cuda/linear/finish.cuh"
 
 namespace nibble::cuda {
 namespace {
@@ -52,12 +52,12 @@ __global__ void __launch_bounds__(kRowThreads) EmbedKernel(const EmbedParams p) 
     const Octet gain = Octet::Load(norm.gain + col);
     const Octet values = ReadWeights<T>(p.table, token, col);
     values.Store(p.out.residual + static_cast<size_t>(row) * p.table.cols + col);
-    StoreScaled<T>(norm, row, col, values, gain);
+    (values * gain).StoreAs(AddressIn<T>(norm.scaled, row, col));
     squares += values.SumOfSquares();
   }
   squares = SumOverLanes(squares, kWarpSize);
   __syncthreads();
-  if (threadIdx.x % kWarpSize == 0) atomicAdd(norm.square_sums + row, ToSquareSum(squares));
+  if (threadIdx.x % kWarpSize == 0) AddSquares(norm, row, squares);
 }
 
 __global__ void TurnKernel(const TurnParams p) {
@@ -72,8 +72,7 @@ __global__ void TurnKernel(const TurnParams p) {
 template <typename T>
 __global__ void __launch_bounds__(kRowThreads) HeadNormKernel(const HeadNormParams p) {
   const int head_dim = p.out.cache.head_dim;
-  const int normed_heads = p.out.num_heads + p.out.cache.num_kv_heads;
-  const int all_heads = normed_heads + p.out.cache.num_kv_heads;
+  const int all_heads = p.out.num_heads + 2 * p.out.cache.num_kv_heads;
   const int row = blockIdx.x;
   const int head = (blockIdx.y * kRowThreads + threadIdx.x) / kWarpSize;
   const int dim = threadIdx.x % kWarpSize * 8;
@@ -85,12 +84,12 @@ __global__ void __launch_bounds__(kRowThreads) HeadNormKernel(const HeadNormPara
     sums = Octet::Load(p.sums + (static_cast<size_t>(row) * all_heads + head) * head_dim + dim);
   const float factor = rsqrtf(SumOverLanes(sums.SumOfSquares(), kWarpSize) / head_dim + p.epsilon);
   if (!exists) return;
-  if (head < normed_heads) {
+  const HeadPlace place = {head, dim};
+  if (place.Turns(p.out)) {
     const Octet gain = Octet::Load((head < p.out.num_heads ? p.query_gain : p.key_gain) + dim);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] *= factor * gain[i];
+    sums = (sums * factor * gain).Turned(place.LoadTurns<8>(p.out, row));
   }
-  StoreHead<T>(p.out, row, p.out.slots[row], head, dim, sums, LoadTurns(p.out, row, dim));
+  if (T* to = place.Address<T>(p.out, row, p.out.slots[row])) sums.StoreAs(to);
 }
 
 __global__ void __launch_bounds__(kRowThreads) GatherKernel(const GatherParams p) {

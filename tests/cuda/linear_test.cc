@@ -104,11 +104,15 @@ TEST_P(LinearTest, EveryHopperTiling) {
   if (queue.arch != Arch::kHopper) GTEST_SKIP() << "not a Hopper GPU";
   for (const WeightFormat& format : {kInt4Wide, WeightFormat{4, 32, true}, WeightFormat{}}) {
     LinearCase layer(GetParam(), format, 328, 1408, 270, true);
-    for (int tokens = 8; tokens <= 256; tokens *= 2) {
-      if (!HopperHasTokens(layer.params.weights.layout.bits, tokens)) continue;
+    for (const int tokens : {1, 5, 8, 11, 16, 32, 64, 128, 256}) {
+      const bool few = tokens <= kMaxFewRows;
+      if (!few && !HasManyRowsKernel(layer.params.weights.layout.bits, tokens)) continue;
       for (int tiles = 1; tiles <= (tokens == 256 ? 2 : 4); ++tiles) {
-        for (const int splits : {1, 2, 3, 8})
-          layer.CheckFloats(queue, tokens + 3, {tokens, tiles, splits, 2});
+        for (const int splits : {1, 2, 3, 8}) {
+          const LinearTiling tiling = {tokens, tiles, splits, 2};
+          if (HopperSharedBytes(layer.params.weights.layout, tiling) > kHopperSharedBytes) continue;
+          layer.CheckFloats(queue, few ? tokens : tokens + 3, tiling);
+        }
       }
     }
   }
@@ -116,7 +120,7 @@ TEST_P(LinearTest, EveryHopperTiling) {
 
 TEST_P(LinearTest, ResidualOutputStartsTheNextNorm) {
   constexpr int kWidth = 328;
-  for (const int rows : {1, 19, 270}) {
+  for (const int rows : {1, 6, 15, 19, 270}) {
     LinearCase layer(GetParam(), kInt4Wide, kWidth, 512, rows, false);
     const std::vector<float> before = layer.random.Normals(layer.sums.size());
     const std::vector<float> gain = layer.random.Normals(kWidth);
@@ -146,7 +150,7 @@ TEST_P(LinearTest, ResidualOutputStartsTheNextNorm) {
 }
 
 TEST_P(LinearTest, GatedOutput) {
-  for (const int rows : {3, 140}) {
+  for (const int rows : {3, 12, 140}) {
     LinearCase layer(GetParam(), kInt4Wide, 400, 256, rows, true);
     std::vector<float> halves[2];
     for (size_t i = 0; i < layer.sums.size(); ++i) halves[i % 2].push_back(layer.sums[i]);
@@ -163,23 +167,21 @@ TEST_P(LinearTest, GatedOutput) {
   }
 }
 
-// Two query heads, a key head and a value head for each of kRows rows, the last of which is
+// Two query heads, a key head and a value head for each row, the last of which is
 // padding.
 struct HeadsCase {
-  static constexpr int kRows = 21;
-
-  HeadsCase(const Queue& queue, DType type, int dims)
-      : layer(type, kInt4Wide, 4 * dims, 256, kRows, true), head_dim(dims) {
+  HeadsCase(const Queue& queue, DType type, int dims, int num_rows)
+      : layer(type, kInt4Wide, 4 * dims, 256, num_rows, true), rows(num_rows), head_dim(dims) {
     for (int i = 0; i < dims / 2; ++i) frequencies.push_back(std::pow(1e4F, -2.0F * i / dims));
-    for (int row = 0; row < kRows; ++row) positions.push_back(row * row * 100);
+    for (int row = 0; row < rows; ++row) positions.push_back(row * row * 100);
     slots = layer.random.Permutation(2 * kPageSize);
-    slots[kRows - 1] = -1;
+    slots[rows - 1] = -1;
     Operands& device = layer.device;
-    auto* turns = device.Filled<float2>(kRows * dims / 2, 0xFF);
-    ComputeTurns(queue, {device.Copy(positions), kRows, device.Copy(frequencies), dims / 2, turns});
+    auto* turns = device.Filled<float2>(rows * dims / 2, 0xFF);
+    ComputeTurns(queue, {device.Copy(positions), rows, device.Copy(frequencies), dims / 2, turns});
     KvCache cache = {nullptr, 1, dims};
     cache.data = device.Filled<uint16_t>(2 * cache.PageElements(), 0xFF);
-    out = {device.Filled<uint16_t>(kRows * 2 * dims, 0xFF), 2, cache, device.Copy(slots), turns};
+    out = {device.Filled<uint16_t>(rows * 2 * dims, 0xFF), 2, cache, device.Copy(slots), turns};
   }
 
   // The oracle turns dims i and i + head_dim / 2, where the kernels turn neighbours.
@@ -195,12 +197,12 @@ struct HeadsCase {
   // `gains` has one for each of the first three heads, or none.
   void Check(const std::vector<std::vector<float>>& gains) const {
     const DType type = layer.params.weights.type;
-    const auto queries = Download(static_cast<uint16_t*>(out.queries), kRows * 2 * head_dim);
+    const auto queries = Download(static_cast<uint16_t*>(out.queries), rows * 2 * head_dim);
     const auto cache =
         Download(static_cast<uint16_t*>(out.cache.data), 2 * out.cache.PageElements());
     std::vector<float> got;
     std::vector<float> want;
-    for (int i = 0; i < (kRows - 1) * 4; ++i) {
+    for (int i = 0; i < (rows - 1) * 4; ++i) {
       const int row = i / 4;
       const int head = i % 4;
       const std::span<const float> sums = RowOf(layer.sums, i, head_dim);
@@ -218,10 +220,11 @@ struct HeadsCase {
     }
     EXPECT_TRUE(AllClose(got, want, LinearTolerance(type)));
     EXPECT_EQ(cache.size() - std::count(cache.begin(), cache.end(), 0xFFFF),
-              (kRows - 1) * 2 * head_dim);
+              (rows - 1) * 2 * head_dim);
   }
 
   LinearCase layer;
+  int rows;
   int head_dim;
   std::vector<float> frequencies;
   std::vector<int32_t> positions;
@@ -232,23 +235,24 @@ struct HeadsCase {
 TEST_P(LinearTest, AttentionInputTurnsAndCaches) {
   for (const Queue& queue : Queues()) {
     for (const int head_dim : {64, 96, 128, 256}) {
-      HeadsCase heads(queue, GetParam(), head_dim);
-      heads.layer.params.out = heads.out;
-      Linear(queue, heads.layer.params);
-      heads.Check({});
+      for (const int rows : {4, 13, 21}) {
+        HeadsCase heads(queue, GetParam(), head_dim, rows);
+        heads.layer.params.out = heads.out;
+        Linear(queue, heads.layer.params);
+        heads.Check({});
+      }
     }
   }
 }
 
 TEST_P(LinearTest, NormalizeHeads) {
   for (const int head_dim : {64, 96, 128, 256}) {
-    HeadsCase heads(Queues()[0], GetParam(), head_dim);
+    HeadsCase heads(Queues()[0], GetParam(), head_dim, 21);
     Operands& device = heads.layer.device;
     const std::vector<float> query_gain = heads.layer.random.Normals(head_dim);
     const std::vector<float> key_gain = heads.layer.random.Normals(head_dim);
-    NormalizeHeads(Queues()[0],
-                   {device.Copy(heads.layer.sums), HeadsCase::kRows, device.Copy(query_gain),
-                    device.Copy(key_gain), kNormEpsilon, GetParam(), heads.out});
+    NormalizeHeads(Queues()[0], {device.Copy(heads.layer.sums), heads.rows, device.Copy(query_gain),
+                                 device.Copy(key_gain), kNormEpsilon, GetParam(), heads.out});
     heads.Check({query_gain, query_gain, key_gain});
   }
 }

@@ -41,6 +41,11 @@ class Strip {
     }
   }
 
+  // The scales of the lane's two rows, in a block with one group.
+  __device__ float2 Scales() const { return UnpackPair<T>(scales_.x); }
+
+  // Unless kScaled, 4-bit weights come as level - zero, and the caller applies Scales.
+  template <bool kScaled = true>
   __device__ void Expand(int quarter, QuarterWeights& out) const {
     if constexpr (kBits == 16) {
 #pragma unroll
@@ -58,7 +63,7 @@ class Strip {
         const int step = i / 4;
         const int reg = i % 4;
         if constexpr (kBits == 4) {
-          out[step][reg] = FromNibbles(step == 0 ? piece.x : piece.y, reg, group);
+          out[step][reg] = FromNibbles<kScaled>(step == 0 ? piece.x : piece.y, reg, group);
         } else {
           out[step][reg] = FromBytes(Word(piece, step * 2 + reg / 2), reg % 2, group);
         }
@@ -79,6 +84,7 @@ class Strip {
   }
 
   // `upper` selects the lane's second row.
+  template <bool kScaled>
   __device__ uint32_t Rescale(uint32_t levels, int upper, int group) const {
     const int byte = group % 2 * 2 + upper;
     const uint32_t zero =
@@ -86,22 +92,24 @@ class Strip {
     const uint32_t scales = Word(scales_, group);
     const Pair& both = reinterpret_cast<const Pair&>(scales);
     const Pair scale = upper ? Pair(both.y, both.y) : Pair(both.x, both.x);
-    const Pair weights = __hmul2(
-        __hsub2(reinterpret_cast<const Pair&>(levels), reinterpret_cast<const Pair&>(zero)), scale);
+    Pair weights =
+        __hsub2(reinterpret_cast<const Pair&>(levels), reinterpret_cast<const Pair&>(zero));
+    if (kScaled) weights = __hmul2(weights, scale);
     return reinterpret_cast<const uint32_t&>(weights);
   }
 
+  template <bool kScaled>
   __device__ uint32_t FromNibbles(uint32_t word, int reg, int group) const {
     uint32_t levels;  // (word >> 4 reg & mask) | magic, which the compiler would do in two steps.
     asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;"
         : "=r"(levels)
         : "r"(word >> reg * 4), "n"(kMagic));
-    return Rescale(levels, reg % 2, group);
+    return Rescale<kScaled>(levels, reg % 2, group);
   }
 
   __device__ uint32_t FromBytes(uint32_t word, int upper, int group) const {
     if constexpr (kIsHalf<T>) {
-      return Rescale(__byte_perm(word, kMagic, upper ? 0x5352 : 0x5150), upper, group);
+      return Rescale<true>(__byte_perm(word, kMagic, upper ? 0x5352 : 0x5150), upper, group);
     } else {
       // A byte does not fit bf16's mantissa, so the same trick is played in fp32 with 2^23.
       const auto lifted = [](uint32_t bytes, int byte) {
@@ -119,15 +127,5 @@ class Strip {
   uint4 scales_;
   uint2 zeros_;
 };
-
-// Loads the second operand of mma.sync for 8 tokens and one quarter, from a tile of `kTokens`
-// tokens by 128 columns that is laid out as two panels of Activations.
-template <int kTokens>
-__device__ inline void LoadTokenOctet(uint32_t (&out)[4], uint32_t tile, int octet, int quarter,
-                                      int lane) {
-  const int line = quarter / 2 * kTokens + octet * 8 + lane % 8;
-  const int piece = (quarter % 2 * 4 + lane / 8) ^ (lane % 8);
-  LoadMatrices(out, tile + line * 128 + piece * 16);
-}
 
 }  // namespace nibble::cuda

@@ -1,4 +1,4 @@
-// The two linear kernels behind Linear, and the shared memory that each needs.
+// The linear kernels behind Linear, and the shared memory that each needs.
 #pragma once
 
 #include <algorithm>
@@ -30,14 +30,30 @@ constexpr int PortableStages(const BlockLayout& layout, int tokens) {
 }
 void PortableLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// The Hopper kernel has 1 to 4 tiles (2 at 256 tokens) and 1 to 8 splits. It is compiled for these
-// numbers of tokens; the wider weights, which are not what speed is sought with, get fewer.
-constexpr bool HopperHasTokens(int bits, int tokens) {
-  if (tokens == 16 || tokens == 64 || tokens == 128) return true;
-  return tokens == 256 ? bits != 8 : bits == 4 && (tokens == 8 || tokens == 32);
-}
+// The Hopper kernels have 1 to 4 tiles (2 at 256 tokens), 1 to 8 splits and up to 32 stages. For
+// few rows, `tokens` is their number.
+constexpr int kMaxFewRows = 16;
 constexpr int kMaxHopperStages = 32;
-constexpr int kHopperBarrierBytes = 2 * kMaxHopperStages * 8;
-void HopperLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
+constexpr int kHopperSharedBytes = 227 * 1024;
+void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
+
+// The wider weights, which are not what speed is sought with, get fewer variants.
+constexpr bool HasManyRowsKernel(int bits, int tokens) {
+  return tokens == 64 || tokens == 128 || (tokens == 32 && bits == 4) ||
+         (tokens == 256 && bits == 16);
+}
+void ManyRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
+
+// Where the first block of a cluster receives the others' sums, with few rows.
+constexpr int MailboxBytes(const LinearTiling& tiling) {
+  return (tiling.splits - 1) * tiling.tiles * kTileRows * (tiling.tokens <= 8 ? 8 : 16) * 4;
+}
+
+constexpr int HopperSharedBytes(const BlockLayout& layout, const LinearTiling& tiling) {
+  const int barrier_bytes = (tiling.stages + 1) * 16;
+  if (tiling.tokens > kMaxFewRows) return PipelineBytes(layout, tiling) + barrier_bytes;
+  return tiling.stages * StageBytes(layout, tiling.tokens, tiling.tiles) + MailboxBytes(tiling) +
+         barrier_bytes;
+}
 
 }  // namespace nibble::cuda

@@ -1,4 +1,6 @@
 // Chooses a linear kernel's tiling. Pure arithmetic, so it is tested without a GPU.
+#include <limits>
+
 #include "kernels/cuda/linear/kernels.h"
 
 namespace nibble::cuda {
@@ -15,19 +17,76 @@ LinearTiling ChoosePortable(int num_sms, const PackedMatrix& weights, int num_ro
   return {tokens, kPortableTiles, splits, PortableStages(weights.layout, tokens)};
 }
 
+// As many stages as `kilobytes` hold and the block has work for.
+LinearTiling WithStages(LinearTiling tiling, const PackedMatrix& weights, int kilobytes) {
+  const int fitting = kilobytes * 1024 / StageBytes(weights.layout, tiling.tokens, tiling.tiles);
+  const int needed = CeilDiv(weights.BlocksPerTile(), tiling.splits);
+  tiling.stages = std::clamp(std::min(fitting, needed), 2, kMaxHopperStages);
+  tiling.flags = 8;
+  return tiling;
+}
+
+// The most splits that keep within `max_blocks` and leave each block `min_length` blocks of
+// weights.
+int SplitsWithin(int max_blocks, const PackedMatrix& weights, int min_length) {
+  return std::clamp(std::min(max_blocks / weights.NumTiles(), weights.BlocksPerTile() / min_length),
+                    1, 8);
+}
+
+// Small blocks, about three to an SM, so that the next kernel's fit beside them and load ahead.
+LinearTiling ChooseFewRows(int num_sms, const PackedMatrix& weights, int num_rows) {
+  const int splits = SplitsWithin(11 * num_sms / 4, weights, 6);
+  if (splits == 1 && num_rows <= 8 && weights.layout.bits == 4)
+    return WithStages({num_rows, 2, 1}, weights, 108);
+  return WithStages({num_rows, 1, splits}, weights, weights.layout.bits == 16 ? 64 : 50);
+}
+
+// Two blocks to an SM. Clusters cannot use the few SMs that are left over in each GPC.
+LinearTiling ChooseSomeRows(int num_sms, const PackedMatrix& weights, int tokens) {
+  const int slots = 2 * (num_sms - 8);
+  if (weights.NumTiles() <= slots)
+    return WithStages({tokens, 1, SplitsWithin(slots, weights, 4)}, weights, 108);
+  return WithStages({tokens, 2, 1}, weights, 108);
+}
+
+// In microseconds, fitted to an H100. More warpgroups hide more of each other's expanding.
+double PredictTime(int num_sms, const PackedMatrix& weights, int num_rows,
+                   const LinearTiling& tiling) {
+  constexpr double kTokenTilesPerMicrosecond[] = {0, 280, 353, 375, 385};
+  const int area = tiling.tokens * tiling.tiles;
+  const int blocks =
+      CeilDiv(weights.NumTiles(), tiling.tiles) * CeilDiv(num_rows, tiling.tokens) * tiling.splits;
+  const int waves = CeilDiv(blocks, tiling.splits > 2 ? num_sms - 12 : num_sms);
+  const double multiplying = CeilDiv(weights.BlocksPerTile(), tiling.splits) *
+                             (area + (tiling.tokens == 64 ? 12 * tiling.tiles : 0)) /
+                             kTokenTilesPerMicrosecond[tiling.tiles];
+  return waves * (multiplying + 4 + area / 100.0 + (tiling.splits > 1 ? 2 : 0));
+}
+
+// One block to an SM, of the shape that wastes least of the last wave.
+LinearTiling ChooseManyRows(int num_sms, const PackedMatrix& weights, int num_rows) {
+  LinearTiling best;
+  double best_time = std::numeric_limits<double>::infinity();
+  for (const int tokens : {64, 128, 256}) {
+    if (!HasManyRowsKernel(weights.layout.bits, tokens)) continue;
+    for (const int tiles : {1, 2, 4}) {
+      if (tokens * tiles > 512 || (weights.layout.bits == 16 && tiles == 4)) continue;
+      for (int splits = 1; splits <= std::min(4, weights.BlocksPerTile()); ++splits) {
+        const double time = PredictTime(num_sms, weights, num_rows, {tokens, tiles, splits});
+        if (time >= best_time) continue;
+        best_time = time;
+        best = {tokens, tiles, splits};
+      }
+    }
+  }
+  return WithStages(best, weights, 226);
+}
+
 LinearTiling ChooseHopper(int num_sms, const PackedMatrix& weights, int num_rows) {
-  int tokens = 8;
-  while (!HopperHasTokens(weights.layout.bits, tokens) || tokens < std::min(num_rows, 128))
-    tokens *= 2;
-  const int row_runs = CeilDiv(num_rows, tokens);
-  const int tiles =
-      weights.NumTiles() * row_runs >= 3 * num_sms && weights.layout.bits < 16 ? 4 : 2;
-  const int blocks = CeilDiv(weights.NumTiles(), tiles) * row_runs;
-  const int splits = std::clamp(std::min(num_sms / blocks, weights.BlocksPerTile()), 1, 8);
-  const int bytes = (tokens <= 32 ? 112 : 226) * 1024;
-  const int stages =
-      std::clamp(bytes / StageBytes(weights.layout, tokens, tiles), 2, kMaxHopperStages);
-  return {tokens, tiles, splits, stages};
+  if (num_rows <= kMaxFewRows) return ChooseFewRows(num_sms, weights, num_rows);
+  if (num_rows > 64) return ChooseManyRows(num_sms, weights, num_rows);
+  return ChooseSomeRows(num_sms, weights,
+                        num_rows <= 32 && HasManyRowsKernel(weights.layout.bits, 32) ? 32 : 64);
 }
 
 }  // namespace
@@ -38,8 +97,9 @@ LinearTiling ChooseLinearTiling(Arch arch, int num_sms, const PackedMatrix& weig
 }
 
 void Linear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling) {
-  if (queue.arch == Arch::kHopper) return HopperLinear(queue, params, tiling);
-  PortableLinear(queue, params, tiling);
+  if (queue.arch == Arch::kPortable) return PortableLinear(queue, params, tiling);
+  if (tiling.tokens <= kMaxFewRows) return FewRowsLinear(queue, params, tiling);
+  ManyRowsLinear(queue, params, tiling);
 }
 
 }  // namespace nibble::cuda

@@ -37,6 +37,7 @@ struct LinearTiling {
   int stages = 0;  // Blocks of weights that are in flight, for each tile.
   int ahead = 0;
   int flags = 0;
+  unsigned long long* trace = nullptr;  // TRACE
 };
 
 LinearTiling ChooseLinearTiling(Arch arch, int num_sms, const PackedMatrix& weights, int num_rows);

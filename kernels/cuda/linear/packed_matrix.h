@@ -34,12 +34,12 @@ struct BlockLayout {
   constexpr int ZerosOffset() const { return ScalesOffset() + kTileRows * groups * 2; }
   constexpr int Bytes() const { return ZerosOffset() + kTileRows * groups; }
 
-  // Where a weight starts, in bits. Lane 4g + t holds rows g and g + 8 of a strip, and of every 16
-  // columns 2t, 2t + 1, 2t + 8 and 2t + 9: four registers of two neighbours each. 4-bit neighbours
-  // lie 16 bits apart, so that one mask extracts a register.
+  // Where a weight starts, in bits. Lane 4g + t holds rows 2g and 2g + 1 of a strip, and of every
+  // 16 columns 2t, 2t + 1, 2t + 8 and 2t + 9: four registers of two neighbours each. 4-bit
+  // neighbours lie 16 bits apart, so that one mask extracts a register.
   constexpr unsigned BitOffset(unsigned row, unsigned col) const {
-    const unsigned lane = row % 8 * 4 + col % 8 / 2;
-    const unsigned reg = row % 16 / 8 + col % 16 / 8 * 2;
+    const unsigned lane = row % 16 / 2 * 4 + col % 8 / 2;
+    const unsigned reg = row % 2 + col % 16 / 8 * 2;
     const unsigned in_step = bits == 4 ? col % 2 * 16 + reg * 4 : (reg * 2 + col % 2) * bits;
     const unsigned in_lane = col / 16 * 8 * bits + in_step;
     const unsigned piece = bits == 4 ? 64 : 128;  // What a lane takes with one load.
@@ -49,7 +49,7 @@ struct BlockLayout {
 
   // Into the scales (16 bits, of the activations' type) and the zero points (8 bits).
   constexpr unsigned GroupIndex(unsigned row, unsigned group) const {
-    return ((row / kStripRows * 8 + row % 8) * groups + group) * 2 + row % 16 / 8;
+    return (row / 2 * groups + group) * 2 + row % 2;
   }
 
   bool operator==(const BlockLayout&) const = default;

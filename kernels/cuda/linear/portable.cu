@@ -17,6 +17,16 @@ __device__ inline void CopyTogether(uint32_t to, const void* from, int bytes) {
   }
 }
 
+// Loads the second operand of mma.sync for 8 tokens and one quarter, from a tile of `kTokens`
+// tokens by 128 columns that is laid out as two panels of Activations.
+template <int kTokens>
+__device__ inline void LoadTokenOctet(uint32_t (&out)[4], uint32_t tile, int octet, int quarter,
+                                      int lane) {
+  const int line = quarter / 2 * kTokens + octet * 8 + lane % 8;
+  const int piece = (quarter % 2 * 4 + lane / 8) ^ (lane % 8);
+  LoadMatrices(out, tile + line * 128 + piece * 16);
+}
+
 // Publishes this block's staged sums. Returns true in the last block of those that share the
 // outputs, whose staged sums then hold the total, added in a fixed order.
 __device__ bool MergeSplits(const LinearWorkspace& workspace, float* staged, int num_tokens) {
