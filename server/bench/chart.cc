@@ -141,6 +141,10 @@ std::vector<Mark> MarksOf(const Report& report, std::optional<Distribution> Summ
     const std::optional<Distribution>& times = point.*figure;
     if (times) marks.push_back({point.load, point.output_tokens_per_second, *times});
   }
+  const auto by_load = [](const Mark& a, const Mark& b) {
+    return a.load.rate + a.load.concurrency < b.load.rate + b.load.concurrency;
+  };
+  std::stable_sort(marks.begin(), marks.end(), by_load);
   return marks;
 }
 

@@ -50,7 +50,7 @@ std::string FormatWarnings(const Summary& summary) {
     text += fmt::format("  note        {} replies had no usage: each chunk counts as one token\n",
                         summary.num_without_usage);
   }
-  if (summary.client_cpu_share > kBusyClientShare && summary.num_completed > 0) {
+  if (summary.client_cpu_share > kBusyClientShare && summary.seconds > 1) {
     text += fmt::format("  note        this client was {:.0f}% busy, and may be the limit\n",
                         100 * summary.client_cpu_share);
   }
@@ -117,6 +117,10 @@ std::string Printable(const std::string& text) {
   auto clean = nlohmann::json::parse(DumpJson(text, -1)).get<std::string>();
   std::replace_if(
       clean.begin(), clean.end(), [](unsigned char c) { return c < ' ' || c == 0x7F; }, ' ');
+  for (const char* not_xml : {"\uFFFE", "\uFFFF"}) {
+    for (size_t at = 0; (at = clean.find(not_xml, at)) != std::string::npos;)
+      clean.replace(at, 3, " ");
+  }
   return clean;
 }
 

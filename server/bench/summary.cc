@@ -113,8 +113,10 @@ void AddTokenTimes(const Streams& streams, Summary& summary) {
       inter_token.push_back(chunks[i].time - chunks[i - 1].time);
       inter_token.resize(inter_token.size() + std::min(together, kMaxTokensInChunk) - 1, 0.0);
     }
-    const int64_t later_tokens = std::max<int64_t>(1, trace->OutputTokens() - 1);
-    per_token.push_back((chunks.back().time - chunks.front().time) / later_tokens);
+    const double later_tokens = trace->OutputTokens() - TokensAt(*trace, chunks.front().time);
+    if (later_tokens > 0) {
+      per_token.push_back((chunks.back().time - chunks.front().time) / later_tokens);
+    }
   }
   summary.first_token = DistributionOf(std::move(first_token));
   summary.inter_token = DistributionOf(std::move(inter_token));
