@@ -122,9 +122,9 @@ class Panel {
     std::string svg;
     for (const Mark& mark : marks_) {
       const Load& load = mark.load;
-      svg += SvgText(X(mark.throughput) - 3, Y(1e3 * mark.times.p99) - 8,
+      svg += SvgText(X(mark.throughput) - 6, Y(1e3 * mark.times.p99) - 6,
                      fmt::format("{:g}", load.rate > 0 ? load.rate : load.concurrency),
-                     "text-anchor='middle'");
+                     "text-anchor='end'");
     }
     return svg;
   }

@@ -43,6 +43,12 @@ class Transfer {
   Trace& trace() const { return *trace_; }
   const std::string& body() const { return body_; }
 
+  // Kept here, as libcurl will not copy a string of more than 8 MB.
+  void SetRequestBody(std::string body) {
+    request_body_ = std::move(body);
+    curl_easy_setopt(handle(), CURLOPT_POSTFIELDS, request_body_.c_str());
+  }
+
   // Once it has ended with `result`: what went wrong, or nothing.
   std::string Failure(CURLcode result) const {
     if (!failure_.empty()) return failure_;
@@ -84,6 +90,7 @@ class Transfer {
 
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle_{curl_easy_init(), curl_easy_cleanup};
   Trace* const trace_;
+  std::string request_body_;
   EventStream events_;
   bool whole_ = false;
   std::string body_;
@@ -134,7 +141,7 @@ class HttpClient final : public Client {
     auto transfer = std::make_unique<Transfer>(
         root_ + (chat ? "/chat/completions" : "/completions"), headers_, &trace);
     CURL* const handle = transfer->handle();
-    curl_easy_setopt(handle, CURLOPT_COPYPOSTFIELDS, OpenAiRequestBody(prompt, options).c_str());
+    transfer->SetRequestBody(OpenAiRequestBody(prompt, options));
     transfers_.emplace(handle, std::move(transfer));
     trace.sent = Now();
     curl_multi_add_handle(multi_, handle);

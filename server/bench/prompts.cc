@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -47,8 +48,11 @@ void RequireOfLine(bool holds, const std::string& complaint) {
   if (!holds) throw Error(ErrorKind::kInvalidArgument, complaint);
 }
 
+// Also as 8.0, which is how pandas writes a column with gaps.
 bool IsCount(const nlohmann::json& value) {
-  return value.is_number_unsigned() && value.get<uint64_t>() <= std::numeric_limits<int32_t>::max();
+  const double number = value.is_number() ? value.get<double>() : -1;
+  return number >= 0 && number <= std::numeric_limits<int32_t>::max() &&
+         number == std::floor(number);
 }
 
 Messages ParseMessages(const nlohmann::json& list) {

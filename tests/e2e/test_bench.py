@@ -186,6 +186,11 @@ def test_flags_reach_the_request_and_a_seed_repeats_it(mock, bench):
     }
 
 
+def test_a_prompt_of_many_megabytes_arrives_whole(mock, bench):
+    bench(mock.flag, "--input-len=1600000", "--num-prompts=1")
+    assert [len(body["prompt"]) for _, body in mock.requests] == [1600000]
+
+
 def test_each_kind_of_failure_is_counted(mock, bench):
     mock.replies += [
         (429, json.dumps({"error": {"message": "full"}})),

@@ -27,7 +27,7 @@ std::string ComplaintAbout(std::string_view text, bool chat = false) {
 TEST(PromptFileTest, ReadsEveryFormFromAFileSavedOnWindows) {
   const std::vector<Prompt> prompts = PromptsIn(
       "\xEF\xBB\xBF{\"prompt\": \"caf\xC3\xA9\", \"id\": 1}\r\n \t\r\n\r\n"
-      "{\"prompt\": [0, 5], \"max_tokens\": 3}\r\n"
+      "{\"prompt\": [0, 5], \"max_tokens\": 3.0}\r\n"
       R"({"messages": [{"role": "system", "content": "Hi"}], "max_tokens": null})");
   ASSERT_EQ(prompts.size(), 3);
   EXPECT_EQ(std::get<std::string>(prompts[0].input), "caf\xC3\xA9");
@@ -55,6 +55,7 @@ TEST(PromptFileTest, NamesTheBrokenLineAndItsFault) {
       {R"({"prompt": [4294967296]})", "`prompt` must"},
       {R"({"prompt": "a", "max_tokens": 0})", "`max_tokens`"},
       {R"({"prompt": "a", "max_tokens": "8"})", "`max_tokens`"},
+      {R"({"prompt": "a", "max_tokens": 1.5})", "`max_tokens`"},
       {R"({"messages": []})", "`messages` must"},
       {R"({"messages": [{"role": "user"}]})", "message 1 needs a string `content`"},
       {R"({"messages": ["a"]})", "message 1 needs a string `role`"},
