@@ -60,9 +60,7 @@ class BenchLayers {
             if (only >= 0 && only != i) continue;
             LinearParams linear = layers_[call % kCopies][i];
             linear.num_rows = rows;
-            LinearTiling t = tilings[i];                        // TRACE
-            if (t.trace) t.trace += (call * 4 + i) * 8 * 2048;  // TRACE
-            Linear(queue_, linear, t);
+            Linear(queue_, linear, tilings[i]);
             if (i > 0 || !with_attention) continue;
             AttentionParams attention = attention_;
             attention.cache = linear.out.attention.cache.data;

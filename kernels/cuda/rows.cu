@@ -1,5 +1,7 @@
 #include "kernels/cuda/rows.h"
 
+#include <algorithm>
+
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/finish.cuh"
 
@@ -92,15 +94,22 @@ __global__ void __launch_bounds__(kRowThreads) HeadNormKernel(const HeadNormPara
   if (T* to = place.Address<T>(p.out, row, p.out.slots[row])) sums.StoreAs(to);
 }
 
-__global__ void __launch_bounds__(kRowThreads) GatherKernel(const GatherParams p) {
-  const int from_row = p.rows[blockIdx.x];
-  const auto* from = static_cast<const uint4*>(p.from.scaled.data);
-  auto* to = static_cast<uint4*>(p.to.scaled.data);
+// A thread moves the same 16 bytes of each row in turn, so no row is overwritten before it has
+// moved. The decoding rows, which are the many, lead the step and stay where they are.
+__global__ void __launch_bounds__(kRowThreads) KeepRowsKernel(const KeepRowsParams p) {
+  const int piece = blockIdx.x * kRowThreads + threadIdx.x;
+  const bool in_residual = blockIdx.y == 0;
+  const int pieces = in_residual ? p.residual_cols / 4 : p.activations.cols / 8;
+  const auto at = [&](int row) -> uint4& {
+    if (in_residual)
+      return reinterpret_cast<uint4*>(p.residual)[static_cast<size_t>(row) * pieces + piece];
+    return static_cast<uint4*>(p.activations.data)[p.activations.Index(row, piece * 8) / 8];
+  };
   AwaitPredecessor();
   AdmitSuccessor();
-  if (threadIdx.x == 0) p.to.square_sums[blockIdx.x] = p.from.square_sums[from_row];
-  for (int col = threadIdx.x * 8; col < p.from.scaled.cols; col += kRowThreads * 8) {
-    to[p.to.scaled.Index(blockIdx.x, col) / 8] = from[p.from.scaled.Index(from_row, col) / 8];
+  if (piece >= pieces) return;
+  for (int row = 0; row < p.num_rows; ++row) {
+    if (p.rows[row] != row) at(row) = at(p.rows[row]);
   }
 }
 
@@ -124,8 +133,9 @@ void NormalizeHeads(const Queue& queue, const HeadNormParams& params) {
   });
 }
 
-void GatherRows(const Queue& queue, const GatherParams& params) {
-  Launch(queue, GatherKernel, {dim3(params.num_rows), kRowThreads}, params);
+void KeepRows(const Queue& queue, const KeepRowsParams& params) {
+  const int pieces = std::max(params.residual_cols / 4, params.activations.cols / 8);
+  Launch(queue, KeepRowsKernel, {dim3((pieces - 1) / kRowThreads + 1, 2), kRowThreads}, params);
 }
 
 }  // namespace nibble::cuda

@@ -41,13 +41,14 @@ struct HeadNormParams {
 };
 void NormalizeHeads(const Queue& queue, const HeadNormParams& params);
 
-// to[i] = from[rows[i]], for the activations and their sums of squares.
-struct GatherParams {
+// In place, row i becomes what row rows[i] was, in both buffers. `rows` is ascending.
+struct KeepRowsParams {
   const int32_t* rows = nullptr;
   int num_rows = 0;
-  NormInput from;
-  NormInput to;
+  Activations activations;
+  float* residual = nullptr;
+  int residual_cols = 0;  // A multiple of 4.
 };
-void GatherRows(const Queue& queue, const GatherParams& params);
+void KeepRows(const Queue& queue, const KeepRowsParams& params);
 
 }  // namespace nibble::cuda

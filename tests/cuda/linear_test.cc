@@ -110,6 +110,7 @@ TEST_P(LinearTest, EveryHopperTiling) {
       for (int tiles = 1; tiles <= (tokens == 256 ? 2 : 4); ++tiles) {
         for (const int splits : {1, 2, 3, 8}) {
           const LinearTiling tiling = {tokens, tiles, splits, 2};
+          if (few && tiles != kFewRowsTiles) continue;
           if (HopperSharedBytes(layer.params.weights.layout, tiling) > kHopperSharedBytes) continue;
           layer.CheckFloats(queue, few ? tokens : tokens + 3, tiling);
         }
@@ -257,7 +258,7 @@ TEST_P(LinearTest, NormalizeHeads) {
   }
 }
 
-TEST_P(LinearTest, EmbedThenGather) {
+TEST_P(LinearTest, EmbedThenKeepRows) {
   constexpr int kWidth = 384;
   const Queue queue = Queues()[0];
   for (const WeightFormat& format :
@@ -270,9 +271,6 @@ TEST_P(LinearTest, EmbedThenGather) {
         {device.Copy(gain), device.Poisoned(4, kWidth), device.Filled<SquareSum>(8, 0xFF)}};
     Embed(queue, {device.Pack(table), 4, device.Copy<int32_t>({99, -2, -1, 8}),
                   device.Copy<int32_t>({-1, 71}), out, 2, 4});
-    const NormInput gathered = {nullptr, device.Poisoned(1, kWidth), device.Filled<SquareSum>(1)};
-    GatherRows(queue, {device.Copy<int32_t>({3}), 1, out.norm, gathered});
-
     const std::vector<float> residual = Download(out.residual, 4 * kWidth);
     const int tokens[] = {99, 71, 0, 8};
     const double tolerance = LinearTolerance(GetParam()) / 10;  // The weights are about 0.05.
@@ -280,8 +278,14 @@ TEST_P(LinearTest, EmbedThenGather) {
       EXPECT_TRUE(AllClose(RowOf(residual, row, kWidth), reference::WeightRow(table, tokens[row]),
                            tolerance));
     }
-    std::vector<float> normed = device.Read(gathered.scaled, 1);
-    const float mean = Download(gathered.square_sums, 1)[0] * kSquareSumUnit / kWidth;
+    KeepRows(queue, {device.Copy<int32_t>({0, 2, 3}), 3, out.norm.scaled, out.residual, kWidth});
+    std::vector<float> kept = residual;
+    kept.erase(kept.begin() + kWidth, kept.begin() + 2 * kWidth);
+    EXPECT_EQ(Download(out.residual, kept.size()), kept);
+
+    std::vector<float> normed = device.Read(out.norm.scaled, 3);
+    normed.erase(normed.begin(), normed.end() - kWidth);
+    const float mean = Download(out.norm.square_sums + 3, 1)[0] * kSquareSumUnit / kWidth;
     for (float& value : normed) value /= std::sqrt(mean + kNormEpsilon);
     EXPECT_TRUE(AllClose(normed,
                          reference::RmsNorm(reference::WeightRow(table, 8), gain, kNormEpsilon),

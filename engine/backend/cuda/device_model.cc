@@ -66,7 +66,16 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
       Allocate<int>(LinearWorkspace::kMaxBlocks)};
   attention_workspace_ = Allocate<uint8_t>(DecodeWorkspaceBytes(queue));
   sampled_tokens_ = Allocate<int32_t>(max_logit_rows_);
-  for (const Stage& stage : stages) std::visit([this](const auto& each) { Lower(each); }, stage);
+  const AttentionStage* last_attention = nullptr;
+  for (const Stage& stage : stages) {
+    if (const auto* attention = std::get_if<AttentionStage>(&stage)) last_attention = attention;
+  }
+  for (const Stage& stage : stages) {
+    std::visit([this](const auto& each) { Lower(each); }, stage);
+    const auto* attention = std::get_if<AttentionStage>(&stage);
+    if (attention != nullptr && attention == last_attention)
+      LowerNarrowing(attention->attention->out);
+  }
   LoadWeights(num_threads);
   joined_.clear();
   program_ = nullptr;
@@ -177,22 +186,22 @@ void DeviceModel::Lower(const LogitsStage& stage) {
   const PackedMatrix* head = &MatrixFor(*stage.logits->head);
   logits_.row_stride = RoundUpTo(8, head->rows);
   logits_.data = Allocate<float>(static_cast<size_t>(max_logit_rows_) * logits_.row_stride);
-  LinearParams all_rows = ReadBy(stage.logits->in, {});
-  all_rows.out = logits_;
+  LinearParams linear = ReadBy(stage.logits->in, {});
+  linear.out = logits_;
+  AddLinear(*head, linear);
+}
 
-  const NormInput from = operands_.at(stage.logits->in).input;
-  const NormInput to = {nullptr,
-                        {Allocate<uint16_t>(from.scaled.Size(max_logit_rows_)), from.scaled.cols},
-                        Allocate<SquareSum>(max_logit_rows_)};
-  LinearParams some_rows = all_rows;
-  some_rows.in = to.scaled;
-  some_rows.square_sums = to.square_sums;
-  launches_.emplace_back([this, head, all_rows, some_rows, from, to](const StepInputs& step) {
-    if (step.num_logit_rows == 0) return;
-    const bool gathers = step.logit_rows != nullptr;
-    if (gathers) GatherRows(queue_, {step.logit_rows, step.num_logit_rows, from, to});
-    LaunchLinear(gathers ? some_rows : all_rows, *head, step.num_logit_rows);
+// After the last attention no row affects another, so only those whose logits are wanted go on.
+void DeviceModel::LowerNarrowing(ValueId attended) {
+  KeepRowsParams params = {.activations = operands_.at(attended).input.scaled,
+                           .residual = residual_.data(),
+                           .residual_cols = static_cast<int>(residual_.size() / max_rows_)};
+  launches_.emplace_back([this, params](const StepInputs& step) mutable {
+    params.rows = step.logit_rows;
+    params.num_rows = step.num_logit_rows;
+    if (params.rows != nullptr && params.num_rows > 0) KeepRows(queue_, params);
   });
+  narrowed_ = true;
 }
 
 const float2* DeviceModel::LowerTurns(int table) {
@@ -212,7 +221,9 @@ ResidualOutput DeviceModel::LowerNorm(const NormOp& norm) {
   const NormInput input = {Constant(norm.gain), WritePlain(norm.out),
                            square_sums_ + static_cast<size_t>(num_norms_++) * max_rows_};
   operands_[norm.out] = {input, norm.epsilon};
-  return {BufferFor<float>(norm.in, max_rows_ * norm.gain.size()), input};
+  const size_t size = max_rows_ * norm.gain.size();
+  residual_ = {BufferFor<float>(norm.in, size), size};
+  return {residual_.data(), input};
 }
 
 Activations DeviceModel::WritePlain(ValueId value) {
@@ -232,8 +243,9 @@ LinearParams DeviceModel::ReadBy(ValueId in, const std::vector<float>& bias) {
 }
 
 void DeviceModel::AddLinear(const PackedMatrix& weights, const LinearParams& params) {
-  launches_.emplace_back([this, &weights, params](const StepInputs& step) {
-    LaunchLinear(params, weights, step.shape.num_rows);
+  launches_.emplace_back([this, &weights, params, narrowed = narrowed_](const StepInputs& step) {
+    const int num_rows = narrowed ? step.num_logit_rows : step.shape.num_rows;
+    if (num_rows > 0) LaunchLinear(params, weights, num_rows);
   });
 }
 

@@ -48,6 +48,7 @@ class DeviceModel {
   void Lower(const LogitsStage& stage);
 
   void LowerProjection(const AttentionStage& stage, const KvCache& cache, void* queries);
+  void LowerNarrowing(ValueId attended);
   const float2* LowerTurns(int table);
   ResidualOutput LowerNorm(const NormOp& norm);
   Activations WritePlain(ValueId value);
@@ -83,6 +84,8 @@ class DeviceModel {
   std::deque<KvCache> caches_;
   size_t weight_bytes_ = 0;
 
+  bool narrowed_ = false;  // Whether the launches being added see only the rows of the logits.
+  std::span<float> residual_;
   int num_norms_ = 0;
   SquareSum* square_sums_;
   LinearWorkspace linear_workspace_;

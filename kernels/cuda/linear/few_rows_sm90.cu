@@ -10,26 +10,35 @@
 namespace nibble::cuda {
 namespace {
 
+constexpr int kConsumers = kFewRowsTiles * 4 * kWarpSize;  // A warp for each strip.
+
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// A lane's sums for 8 tokens: x and z are two outputs of one token, y and w of the next.
-template <int kOctets>
-struct LaneSums {
-  float4 octets[kOctets] = {};
+// A lane's sums for one strip and 8 tokens: two outputs of each of two tokens.
+struct Quad {
+  float4 sums = {};  // As mma.sync leaves them: x and y are the first output's.
 
   __device__ Run<2> OfToken(int i) const {
-    const float4& sums = octets[i / 2];
-    return i % 2 == 0 ? Run<2>{sums.x, sums.z} : Run<2>{sums.y, sums.w};
+    return i == 0 ? Run<2>{sums.x, sums.z} : Run<2>{sums.y, sums.w};
+  }
+
+  __device__ void Add(const float4& part, float2 scales = {1, 1}) {
+    sums = {sums.x + part.x * scales.x, sums.y + part.y * scales.x, sums.z + part.z * scales.y,
+            sums.w + part.w * scales.y};
   }
 };
 
-// With one scale for the whole block, it is cheaper to apply it to the sums than to the weights.
+// The row of a lane's i-th token.
+__device__ inline int RowOf(int lane, int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
+
+// `lines` is where the lane points ldmatrix within a panel, for each 8 tokens.
 template <typename T, int kBits, int kGroups, int kOctets>
-__device__ void MultiplyBlock(const Strip<T, kBits, kGroups>& strip,
-                              const uint32_t (&lines)[kOctets], uint32_t tokens, int panel_bytes,
-                              LaneSums<kOctets>& sums) {
+__device__ void MultiplyBlock(const Strip<T, kBits, kGroups>& strip, uint32_t tokens,
+                              int panel_bytes, const uint32_t (&lines)[kOctets],
+                              Quad (&quads)[kOctets]) {
+  // With one scale for the whole block, it is cheaper to apply it to the sums than to the weights.
   constexpr bool kScalesSums = kGroups == 1;
-  // Two chains of dependent products: one for each octet, or for each step.
+  // Two chains of dependent products: one for each octet, or else for each step.
   float4 chains[2] = {};
 #pragma unroll
   for (int quarter = 0; quarter < kQuarters; ++quarter) {
@@ -44,90 +53,134 @@ __device__ void MultiplyBlock(const Strip<T, kBits, kGroups>& strip,
     }
   }
   const float2 scales = kScalesSums ? strip.Scales() : float2{1, 1};
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    float4& total = sums.octets[i % kOctets];
-    total.x += chains[i].x * scales.x;
-    total.y += chains[i].y * scales.x;
-    total.z += chains[i].z * scales.y;
-    total.w += chains[i].w * scales.y;
-  }
+  quads[0].Add(chains[0], scales);
+  quads[kOctets - 1].Add(chains[1], scales);
 }
 
 template <typename T, int kBits, int kGroups, int kOctets>
-__device__ LaneSums<kOctets> Consume(const BlockWork& work, int tiles, const uint8_t* shared,
-                                     Ring ring) {
+__device__ void Consume(const BlockWork& work, int warp, int lane, const uint8_t* shared, Ring ring,
+                        Quad (&quads)[kOctets]) {
   using WarpStrip = Strip<T, kBits, kGroups>;
-  const int warp = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  // Where this lane points ldmatrix. A stage holds only the tokens that exist.
   uint32_t lines[kOctets];
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
+    // A stage holds only the tokens that exist.
     const int token = min(octet * 8 + lane % 8, work.num_tokens - 1);
     lines[octet] = token * 128 + (lane / 8 ^ token % 8) * 16;
   }
   const uint8_t* weights = shared + work.weights_offset + warp / 4 * WarpStrip::kBlockBytes;
-  LaneSums<kOctets> sums;
 #pragma unroll 1
   for (int block = 0; block < work.num_blocks; ++block, ring.Advance()) {
     AwaitPhase(ring.Filled(ring.stage), ring.lap);
-    const WarpStrip strip(weights + ring.stage * tiles * WarpStrip::kBlockBytes, warp % 4, lane);
-    MultiplyBlock(strip, lines, SharedAddress(shared) + ring.stage * work.token_bytes,
-                  work.token_bytes / 2, sums);
+    const WarpStrip strip(weights + ring.stage * kFewRowsTiles * WarpStrip::kBlockBytes, warp % 4,
+                          lane);
+    MultiplyBlock(strip, SharedAddress(shared) + ring.stage * work.token_bytes,
+                  work.token_bytes / 2, lines, quads);
+    __syncwarp();
     if (lane == 0) Arrive(ring.Drained(ring.stage));
   }
-  return sums;
 }
 
-// The first block's mailbox: [other block][octet][consumer thread].
+// Lies in a cluster's first block: [other block][quad][consumer thread].
 struct Mailbox {
   float4* slots;
   uint32_t barrier;
-  int threads;
 
   template <int kOctets>
-  __device__ void Send(const LaneSums<kOctets>& sums) const {
+  __device__ void Send(const Quad (&quads)[kOctets]) const {
+    const uint32_t own = PeerAddress(
+        SharedAddress(slots + (blockIdx.x - 1) * kOctets * kConsumers + threadIdx.x), 0);
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const float4* slot = slots + ((blockIdx.x - 1) * kOctets + octet) * threads + threadIdx.x;
-      SendToPeer(PeerAddress(SharedAddress(slot), 0), sums.octets[octet], PeerAddress(barrier, 0));
-    }
+    for (int i = 0; i < kOctets; ++i)
+      SendToPeer(own + i * kConsumers * 16, quads[i].sums, PeerAddress(barrier, 0));
   }
 
   template <int kOctets>
-  __device__ void AddReceived(LaneSums<kOctets>& sums) const {
+  __device__ void AddReceived(Quad (&quads)[kOctets]) const {
     AwaitPhase(barrier, 0);
-    const float4* slot = slots + threadIdx.x;
 #pragma unroll 2
-    for (int other = 1; other < gridDim.x; ++other) {
+    for (int other = 0; other < gridDim.x - 1; ++other) {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet, slot += threads) {
-        float4& total = sums.octets[octet];
-        total = {total.x + slot->x, total.y + slot->y, total.z + slot->z, total.w + slot->w};
-      }
+      for (int i = 0; i < kOctets; ++i)
+        quads[i].Add(slots[(other * kOctets + i) * kConsumers + threadIdx.x]);
     }
   }
 };
 
+// A lane's two outputs for each of its tokens. The whole warp makes each call.
+template <typename T, int kOctets>
+class LaneOutputs {
+ public:
+  __device__ LaneOutputs(const LinearParams& params, int lane, int strip_col)
+      : p_(params), lane_(lane), finisher_(params, strip_col + lane / 4 * 2) {}
+
+  // Lane r loads what row r has in common for all outputs: that saves registers, and requests to
+  // the one cache line that every warp of the grid wants.
+  __device__ void Load() {
+    if (!finisher_.exists()) return;
+    common_ = finisher_.Load(min(lane_, p_.num_rows - 1));
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      runs_[i] = finisher_.Load(min(RowOf(lane_, i), p_.num_rows - 1)).run;
+  }
+
+  __device__ void Prepare() {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const int row = RowOf(lane_, i);
+      const Operands operands = {runs_[i], __shfl_sync(kAllLanes, common_.square_sum, row),
+                                 __shfl_sync(kAllLanes, common_.slot, row)};
+      if (finisher_.exists() && row < p_.num_rows) pending_[i] = finisher_.Prepare(row, operands);
+    }
+  }
+
+  __device__ void Finish(const Quad (&quads)[kOctets]) const {
+    float squares[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      squares[i] = finisher_.Finish(RowOf(lane_, i), quads[i / 2].OfToken(i % 2), pending_[i]);
+    if (p_.out.kind != LinearOutput::Kind::kResidual) return;
+    // Lanes 4i to 4i + 3 take the i-th of their tokens, so that one atomic serves all rows.
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float total = SumOverLanes(squares[i], kWarpSize, 4);
+      if (lane_ / 4 == i) own = total;
+    }
+    const int row = RowOf(lane_, lane_ / 4);
+    if (row < p_.num_rows) AddSquares(p_.out.residual.norm, row, own);
+  }
+
+ private:
+  static constexpr int kTokens = 2 * kOctets;
+  using Operands = typename Finisher<T, 2>::Operands;
+
+  const LinearParams& p_;
+  int lane_;
+  Finisher<T, 2> finisher_;
+  Operands common_ = {};
+  Run<2> runs_[kTokens] = {};
+  typename Finisher<T, 2>::Pending pending_[kTokens] = {};
+};
+
 #endif
 
-template <typename T, int kBits, int kGroups, int kOctets>
-__global__ void __maxnreg__(kOctets == 1 ? 56 : 80)
+// 72 registers let three blocks share an SM, of this kernel and of the next.
+template <typename T, int kBits, int kGroups, int kOctets, bool kEarly>
+__global__ void __maxnreg__(72)
     FewRowsKernel(const __grid_constant__ LinearParams p, const LinearTiling tiling) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   constexpr BlockLayout kLayout = {kBits, kGroups};
   extern __shared__ __align__(128) uint8_t shared[];
   const BlockWork work(p, tiling, tiling.tokens);
-  const int threads = tiling.tiles * 4 * kWarpSize;
-  uint8_t* after_stages = shared + tiling.stages * StageBytes(kLayout, tiling.tokens, tiling.tiles);
+  uint8_t* after_stages =
+      shared + tiling.stages * StageBytes(kLayout, tiling.tokens, kFewRowsTiles);
   const Ring ring = {SharedAddress(after_stages + MailboxBytes(tiling)), tiling.stages};
-  const Mailbox mailbox = {reinterpret_cast<float4*>(after_stages), ring.Filled(ring.stages),
-                           threads};
+  const Mailbox mailbox = {reinterpret_cast<float4*>(after_stages), ring.Filled(ring.stages)};
   const bool finishes = blockIdx.x == 0;
   const bool clustered = gridDim.x > 1;
 
-  ring.Initialize(tiling.tiles * 4);
+  ring.Initialize(kConsumers / kWarpSize);
   if (clustered && finishes && threadIdx.x == 0) {
     InitBarrier(mailbox.barrier, 1);
     ArriveExpecting(mailbox.barrier, MailboxBytes(tiling));
@@ -135,58 +188,32 @@ __global__ void __maxnreg__(kOctets == 1 ? 56 : 80)
   }
   __syncthreads();
   if (clustered) ClusterArriveRelaxed();
-  if (threadIdx.x >= threads) {
-    if (threadIdx.x == threads)
+  if (threadIdx.x >= kConsumers) {
+    if (threadIdx.x == kConsumers)
       Produce<kLayout.Bytes()>(p, tiling, work, SharedAddress(shared), ring);
     return;
   }
 
-  const int lane = threadIdx.x % kWarpSize;
-  const int col = work.first_tile * kTileRows + threadIdx.x / kWarpSize * kStripRows + lane / 4 * 2;
-  const auto row = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
-  using PairFinisher = Finisher<T, 2>;
-  const PairFinisher finisher(p, col);
-  typename PairFinisher::Pending pending[2 * kOctets] = {};
+  // The shuffle hides where the number came from. Otherwise ptxas saves registers by reading it
+  // again in every turn of the loop, which is slow.
+  const unsigned thread = __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x);
+  const int warp = thread / kWarpSize;
+  const int lane = thread % kWarpSize;
+  LaneOutputs<T, kOctets> outputs(p, lane, work.first_tile * kTileRows + warp * kStripRows);
   if (clustered) ClusterWait();
-  // Also where it reads nothing: this wait sleeps, while one on a stage would take the running
-  // kernel's issue slots.
+  // Also in the blocks that read nothing: this wait sleeps, while one on a stage would take the
+  // running kernel's issue slots.
   AwaitPredecessor();
-  if (finishes && finisher.exists()) {
-    typename PairFinisher::Operands operands[2 * kOctets];
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) operands[i] = finisher.Load(min(row(i), p.num_rows - 1));
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      if (row(i) < p.num_rows) pending[i] = finisher.Prepare(row(i), operands[i]);
-    }
-  }
+  if (finishes) outputs.Load();
+  if (finishes && kEarly) outputs.Prepare();
   __syncwarp();
-  if (tiling.trace) {
-    if (threadIdx.x == 0) Trace(tiling, 1);
-    AwaitPhase(ring.Filled(0), 0);
-    if (threadIdx.x == 0) Trace(tiling, 3);
-  }  // TRACE
 
-  LaneSums<kOctets> sums = Consume<T, kBits, kGroups, kOctets>(work, tiling.tiles, shared, ring);
-  if (threadIdx.x == 0) Trace(tiling, 5);  // TRACE
-  if (!finishes) return mailbox.Send(sums);
-  if (clustered) mailbox.AddReceived(sums);
-
-  float squares[2 * kOctets];
-#pragma unroll
-  for (int i = 0; i < 2 * kOctets; ++i)
-    squares[i] = finisher.Finish(row(i), sums.OfToken(i), pending[i]);
-  if (p.out.kind == LinearOutput::Kind::kResidual) {
-    // Lanes 4i to 4i + 3 take token i of each lane's tokens, so that one atomic serves all rows.
-    float own = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const float total = SumOverLanes(squares[i], kWarpSize, 4);
-      if (lane / 4 == i) own = total;
-    }
-    if (row(lane / 4) < p.num_rows) AddSquares(p.out.residual.norm, row(lane / 4), own);
-  }
-  if (threadIdx.x == 0) Trace(tiling, 6);  // TRACE
+  Quad quads[kOctets];
+  Consume<T, kBits, kGroups>(work, warp, lane, shared, ring, quads);
+  if (!finishes) return mailbox.Send(quads);
+  if (!kEarly) outputs.Prepare();
+  if (clustered) mailbox.AddReceived(quads);
+  outputs.Finish(quads);
 #endif
 }
 
@@ -194,16 +221,22 @@ __global__ void __maxnreg__(kOctets == 1 ? 56 : 80)
 
 void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling) {
   const Grid grid = {.blocks = HopperBlocks(params, tiling),
-                     .threads = (tiling.tiles * 4 + 1) * kWarpSize,
+                     .threads = kConsumers + kWarpSize,
                      .shared_bytes = HopperSharedBytes(params.weights.layout, tiling),
                      .cluster_size = tiling.splits};
   WithType(params.weights.type, [&]<typename T>(T) {
     WithLayout(params.weights.layout, [&](auto bits, auto groups) {
       constexpr int kBits = decltype(bits)::value;
       constexpr int kGroups = decltype(groups)::value;
+      if constexpr (kBits == 4 && !kIsHalf<T>)
+        if (tiling.flags)
+          return Launch(queue,
+                        tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1, false>
+                                           : FewRowsKernel<T, kBits, kGroups, 2, true>,
+                        grid, params, tiling);
       Launch(queue,
-             tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1>
-                                : FewRowsKernel<T, kBits, kGroups, 2>,
+             tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1, true>
+                                : FewRowsKernel<T, kBits, kGroups, 2, false>,
              grid, params, tiling);
     });
   });

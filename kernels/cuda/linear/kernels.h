@@ -33,6 +33,7 @@ void PortableLinear(const Queue& queue, const LinearParams& params, const Linear
 // The Hopper kernels have 1 to 4 tiles (2 at 256 tokens), 1 to 8 splits and up to 32 stages. For
 // few rows, `tokens` is their number.
 constexpr int kMaxFewRows = 16;
+constexpr int kFewRowsTiles = 2;
 constexpr int kMaxHopperStages = 32;
 constexpr int kHopperSharedBytes = 227 * 1024;
 void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);

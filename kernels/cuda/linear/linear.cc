@@ -22,7 +22,6 @@ LinearTiling WithStages(LinearTiling tiling, const PackedMatrix& weights, int ki
   const int fitting = kilobytes * 1024 / StageBytes(weights.layout, tiling.tokens, tiling.tiles);
   const int needed = CeilDiv(weights.BlocksPerTile(), tiling.splits);
   tiling.stages = std::clamp(std::min(fitting, needed), 2, kMaxHopperStages);
-  tiling.flags = 8;
   return tiling;
 }
 
@@ -33,12 +32,13 @@ int SplitsWithin(int max_blocks, const PackedMatrix& weights, int min_length) {
                     1, 8);
 }
 
-// Small blocks, about three to an SM, so that the next kernel's fit beside them and load ahead.
+// About three tiles to an SM, with stages small enough that the next kernel's blocks fit beside
+// them and load ahead.
 LinearTiling ChooseFewRows(int num_sms, const PackedMatrix& weights, int num_rows) {
-  const int splits = SplitsWithin(11 * num_sms / 4, weights, 6);
-  if (splits == 1 && num_rows <= 8 && weights.layout.bits == 4)
-    return WithStages({num_rows, 2, 1}, weights, 108);
-  return WithStages({num_rows, 1, splits}, weights, weights.layout.bits == 16 ? 64 : 50);
+  const int splits = SplitsWithin(3 * num_sms, weights, 4);
+  const bool streams_long = splits == 1 && (num_rows <= 8 || weights.layout.bits > 4);
+  return WithStages({num_rows, kFewRowsTiles, splits}, weights,
+                    streams_long ? 108 : (num_rows <= 8 ? 80 : 58));
 }
 
 // Two blocks to an SM. Clusters cannot use the few SMs that are left over in each GPC.

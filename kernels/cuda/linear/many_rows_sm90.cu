@@ -125,14 +125,8 @@ __global__ void __maxnreg__(MaxRegisters(kTokens))
     if constexpr (SharesRegisters(kTokens)) TakeRegisters<kTokens == 128 ? 112 : 232>();
     AwaitPredecessor();
     float sums[kTokens / 2] = {};
-    if (tiling.trace) {
-      AwaitPhase(ring.Filled(0), 0);
-      if (threadIdx.x == 0) Trace(tiling, 3);
-    }  // TRACE
     Consume<WarpStrip, T, kTokens>(sums, work, tiling.tiles, shared, ring);
-    if (threadIdx.x == 0) Trace(tiling, 5);  // TRACE
     Finish<T, kTokens>(p, sums, work, tiling.tiles, reinterpret_cast<float*>(shared));
-    if (threadIdx.x == 0) Trace(tiling, 6);  // TRACE
   }
 #endif
 }

@@ -13,19 +13,6 @@
 
 namespace nibble::cuda {
 
-__device__ inline void Trace(const LinearTiling& tiling, int slot) {  // TRACE
-  if (tiling.trace == nullptr) return;                                // TRACE
-  unsigned long long t;                                               // TRACE
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));                // TRACE
-  if (slot == 7) {
-    unsigned s;
-    asm volatile("mov.u32 %0, %smid;" : "=r"(s));
-    t = s;
-  }  // TRACE
-  tiling.trace[((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 8 + slot] =
-      t;  // TRACE
-}  // TRACE
-
 constexpr int kPanelBytes = Activations::kPanelRows * Activations::kPanelCols * 2;
 
 // A position in the ring of stages, and the barriers that guard each stage.
@@ -112,34 +99,19 @@ __device__ void Produce(const LinearParams& p, const LinearTiling& tiling, const
     }
   };
 
-  {
-    Trace(tiling, 0);
-    Trace(tiling, 7);
-  }  // TRACE
-  if (tiling.flags & 32) AdmitSuccessor();
+  AdmitSuccessor();
   const int early = min(ring.stages, work.num_blocks);
 #pragma unroll 1
   for (int block = 0; block < early; ++block) load_weights(block, block);
-  if (const int ahead = min(tiling.ahead, work.num_blocks - early); ahead > 0) {
-#pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      BulkPrefetchToL2(weights + tile * tile_bytes + early * kBlockBytes, ahead * kBlockBytes);
-    }
-  }
-  if (tiling.flags & 8) AdmitSuccessor();
   AwaitPredecessor();
-  Trace(tiling, 2);  // TRACE
 #pragma unroll 1
   for (int block = 0; block < early; ++block) load_tokens(block, block);
-  if (tiling.flags & 1) AdmitSuccessor();
 #pragma unroll 1
   for (int block = early; block < work.num_blocks; ++block, ring.Advance()) {
     AwaitPhase(ring.Drained(ring.stage), ring.lap);
     load_weights(block, ring.stage);
     load_tokens(block, ring.stage);
   }
-  AdmitSuccessor();
-  Trace(tiling, 4);  // TRACE
 }
 
 }  // namespace nibble::cuda
