@@ -4,13 +4,12 @@ The peers read contiguous keys rather than pages. Times are medians of graph rep
 that together exceed L2.
 """
 
-import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch_timing import describe_setup, median_microseconds
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 COLD_BYTES = 200 << 20
@@ -32,25 +31,6 @@ CASES = [
 ]
 
 
-def median_microseconds(calls: int, enqueue: Callable[[int], object]) -> float:
-    enqueue(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in range(calls):
-            enqueue(call)
-    times: list[float] = []
-    for _ in range(9):
-        start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        # The untimed replay keeps the GPU busy while the host enqueues the timed one.
-        graph.replay()
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        times.append(1000 * start.elapsed_time(stop) / calls)
-    return statistics.median(times)
-
-
 def time_case(case: Case) -> float:
     def normals(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device="cuda", dtype=torch.float16)
@@ -69,7 +49,7 @@ def time_case(case: Case) -> float:
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(describe_setup())
     for case in CASES:
         line = f"{case.name:36}"
         for name, backend in PEERS.items():

@@ -1,7 +1,7 @@
 """Measures nibble on an H100 with a Llama-3.1-8B-shaped int4 checkpoint, and prints the table.
 
 Rates and gaps are taken by `nibble bench` over HTTP with streaming, without speculation and with
-distinct prompts. Only making the checkpoints needs more than Python's standard library.
+distinct prompts. Only the checkpoints and the peers need more than Python's standard library.
 """
 
 import argparse
@@ -19,7 +19,11 @@ from pathlib import Path
 from serving import BenchmarkError, Point, Server, finish, running, serve, wait_until
 
 DECODE_TARGETS = {1: 450, 16: 5200, 64: 10000, 256: 13000}
-KERNEL_PROGRAMS = ["bench_cuda_linear", "bench_cuda_attention"]
+# Each of our programs, and the script that times other libraries on the same shapes.
+KERNEL_PEERS = {
+    "bench_cuda_linear": "linear_peers.py",
+    "bench_cuda_attention": "attention_peers.py",
+}
 
 
 @dataclass(frozen=True)
@@ -266,12 +270,16 @@ def measure_serving(args: argparse.Namespace, table: Table) -> None:
 
 
 def measure_kernels(args: argparse.Namespace, table: Table) -> None:
-    for name in KERNEL_PROGRAMS:
+    def record(name: str, *command: str | Path) -> None:
         log = args.out / f"{name}.log"
-        if (args.build / name).exists():
-            with table.part(name), running([str(args.build / name)], log) as process:
-                finish(process, log)
-                table.kernels[name] = log.read_text(errors="replace")
+        with table.part(name), running(list(map(str, command)), log) as process:
+            finish(process, log)
+            table.kernels[name] = log.read_text(errors="replace")
+
+    for program, script in KERNEL_PEERS.items():
+        if (args.build / program).exists():
+            record(program, args.build / program)
+            record(script, sys.executable, Path(__file__).with_name(script))
 
 
 def parse_parts(text: str) -> list[str]:
