@@ -15,6 +15,7 @@ struct StepShape {
   int num_rows = 0;
   int num_decode_chunks = 0;  // The leading chunks, which decode attention takes.
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it objects to a 0 that the compiler itself writes.
   auto operator<=>(const StepShape&) const = default;
 };
 

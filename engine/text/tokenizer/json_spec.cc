@@ -184,8 +184,8 @@ void ReadBpeOptions(const json& model, BpeSpec& bpe) {
   if (type != "BPE") Unsupported("the model " + type);
   for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const json& value = Field(model, option);
-    if (!value.is_null() && value != 0 && value != "")
-      Unsupported(std::string("BPE with ") + option);
+    const bool is_off = value.is_null() || value == 0 || value == json("");
+    if (!is_off) Unsupported(std::string("BPE with ") + option);
   }
   if (bpe.tokens.empty()) throw Error(ErrorKind::kBadModel, "the vocabulary is empty");
   bpe.byte_fallback = Flag(model, "byte_fallback");

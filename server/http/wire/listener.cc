@@ -32,6 +32,7 @@ size_t ChooseNumLoops(const HttpOptions& options) {
 // One thread and its connections, which therefore need no locks.
 class EventLoop {
  public:
+  // NOLINTNEXTLINE(bugprone-exception-escape): posting throws only Boost's wrapped bad_alloc.
   ~EventLoop() { Stop(); }
 
   asio::io_context& context() { return context_; }
@@ -91,6 +92,7 @@ class Listener::Loops {
   }
 
   // The accepting loop is the first to stop, so it never hands a socket to one that has stopped.
+  // NOLINTNEXTLINE(bugprone-exception-escape): posting throws only Boost's wrapped bad_alloc.
   ~Loops() {
     asio::post(acceptor_.get_executor(), [this] { acceptor_.close(); });
     for (EventLoop& loop : loops_) loop.Stop();
