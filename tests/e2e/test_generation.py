@@ -10,9 +10,6 @@ from harness import MAX_MODEL_LEN, MODEL_ALIAS, MODEL_NAME
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-# The client marks the completions API, which evaluators still use, as deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1, 2, 3, 4, 5,"
 

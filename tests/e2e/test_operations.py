@@ -8,9 +8,6 @@ import openai
 import pytest
 from harness import MODEL_NAME, PATIENCE_SECONDS, wait_until
 
-# The client marks the completions API, which evaluators still use, as deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
 ENDLESS = {"model": MODEL_NAME, "prompt": "a", "extra_body": {"ignore_eos": True}}
 
 
