@@ -50,7 +50,7 @@ void TimeLinears(const Queue& queue, int group_size) {
               "of limit");
   for (const int rows : {1, 4, 8, 16, 32, 64, 128, 256, 512, 2048}) {
     for (int i = 0; i < BenchLayers::kLinears; ++i) CheckLinear(queue, layers, i, rows);
-    const double time = layers.Microseconds(rows, layers.ChosenTilings(rows), false, 9);
+    const double time = layers.Microseconds(rows);
     const double limit =
         1e6 * std::max(bytes / kH100ReadBytesPerSecond, 2 * weights * rows / kH100Flops);
     std::printf("%6d %9.1f %8.0f%%\n", rows, time, 100 * limit / time);

@@ -26,7 +26,7 @@ struct BackendOptions {
   int max_step_tokens = 0;
   int64_t kv_cache_tokens = 0;
   double gpu_memory_utilization = 0.9;
-  bool portable_kernels = false;  // On a Hopper GPU, run the kernels of the other cards.
+  bool portable_kernels = false;  // Run the kernels that every GPU, or every CPU, has.
 };
 
 // Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up

@@ -1,8 +1,8 @@
 // The Hopper linear kernel for up to 16 rows, where a layer is a stream of weights and what counts
 // is the delay from the last weight to the next kernel's first product. So each warp runs on its
-// own: it works out where its outputs go while the first activations arrive, multiplies one strip
-// with mma.sync, and finishes its sums in the registers that hold them. In a cluster, the other
-// blocks send their sums to the first.
+// own: it asks for what its outputs will need, multiplies one strip with mma.sync, and finishes its
+// sums in the registers that hold them. In a cluster, the other blocks send their sums to the
+// first.
 #include "kernels/cuda/linear/expand.cuh"
 #include "kernels/cuda/linear/finish.cuh"
 #include "kernels/cuda/linear/pipeline_sm90.cuh"
@@ -166,7 +166,7 @@ class LaneOutputs {
 #endif
 
 // 72 registers let three blocks share an SM, of this kernel and of the next.
-template <typename T, int kBits, int kGroups, int kOctets, bool kEarly>
+template <typename T, int kBits, int kGroups, int kOctets>
 __global__ void __maxnreg__(72)
     FewRowsKernel(const __grid_constant__ LinearParams p, const LinearTiling tiling) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -205,13 +205,12 @@ __global__ void __maxnreg__(72)
   // running kernel's issue slots.
   AwaitPredecessor();
   if (finishes) outputs.Load();
-  if (finishes && kEarly) outputs.Prepare();
   __syncwarp();
 
   Quad quads[kOctets];
   Consume<T, kBits, kGroups>(work, warp, lane, shared, ring, quads);
   if (!finishes) return mailbox.Send(quads);
-  if (!kEarly) outputs.Prepare();
+  outputs.Prepare();
   if (clustered) mailbox.AddReceived(quads);
   outputs.Finish(quads);
 #endif
@@ -228,15 +227,9 @@ void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearT
     WithLayout(params.weights.layout, [&](auto bits, auto groups) {
       constexpr int kBits = decltype(bits)::value;
       constexpr int kGroups = decltype(groups)::value;
-      if constexpr (kBits == 4 && !kIsHalf<T>)
-        if (tiling.flags)
-          return Launch(queue,
-                        tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1, false>
-                                           : FewRowsKernel<T, kBits, kGroups, 2, true>,
-                        grid, params, tiling);
       Launch(queue,
-             tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1, true>
-                                : FewRowsKernel<T, kBits, kGroups, 2, false>,
+             tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1>
+                                : FewRowsKernel<T, kBits, kGroups, 2>,
              grid, params, tiling);
     });
   });

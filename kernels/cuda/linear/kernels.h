@@ -30,15 +30,15 @@ constexpr int PortableStages(const BlockLayout& layout, int tokens) {
 }
 void PortableLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// The Hopper kernels have 1 to 4 tiles (2 at 256 tokens), 1 to 8 splits and up to 32 stages. For
-// few rows, `tokens` is their number.
+// The Hopper kernels have 1 to 8 splits and 2 to 32 stages. For few rows, `tokens` is their number.
 constexpr int kMaxFewRows = 16;
 constexpr int kFewRowsTiles = 2;
 constexpr int kMaxHopperStages = 32;
 constexpr int kHopperSharedBytes = 227 * 1024;
 void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// The wider weights, which are not what speed is sought with, get fewer variants.
+// For many rows there are 1 to 4 tiles (2 at 256 tokens; not 3 with a ResidualOutput). The wider
+// weights, which are not what speed is sought with, get fewer variants.
 constexpr bool HasManyRowsKernel(int bits, int tokens) {
   return tokens == 64 || tokens == 128 || (tokens == 32 && bits == 4) ||
          (tokens == 256 && bits == 16);

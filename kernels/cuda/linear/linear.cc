@@ -33,12 +33,11 @@ int SplitsWithin(int max_blocks, const PackedMatrix& weights, int min_length) {
 }
 
 // About three tiles to an SM, with stages small enough that the next kernel's blocks fit beside
-// them and load ahead.
+// them and load ahead. The sizes are the best of a sweep over a whole layer on an H100.
 LinearTiling ChooseFewRows(int num_sms, const PackedMatrix& weights, int num_rows) {
-  const int splits = SplitsWithin(3 * num_sms, weights, 4);
-  const bool streams_long = splits == 1 && (num_rows <= 8 || weights.layout.bits > 4);
-  return WithStages({num_rows, kFewRowsTiles, splits}, weights,
-                    streams_long ? 108 : (num_rows <= 8 ? 80 : 58));
+  const LinearTiling tiling = {num_rows, kFewRowsTiles, SplitsWithin(3 * num_sms, weights, 4)};
+  if (tiling.splits > 1) return WithStages(tiling, weights, num_rows <= 8 ? 76 : 64);
+  return WithStages(tiling, weights, weights.layout.bits == 4 ? 92 : 108);
 }
 
 // Two blocks to an SM. Clusters cannot use the few SMs that are left over in each GPC.
@@ -57,9 +56,11 @@ double PredictTime(int num_sms, const PackedMatrix& weights, int num_rows,
   const int blocks =
       CeilDiv(weights.NumTiles(), tiling.tiles) * CeilDiv(num_rows, tiling.tokens) * tiling.splits;
   const int waves = CeilDiv(blocks, tiling.splits > 2 ? num_sms - 12 : num_sms);
+  // Narrow runs of tokens expand each weight more often, which costs about 12 tokens' time.
   const double multiplying = CeilDiv(weights.BlocksPerTile(), tiling.splits) *
                              (area + (tiling.tokens == 64 ? 12 * tiling.tiles : 0)) /
                              kTokenTilesPerMicrosecond[tiling.tiles];
+  // A wave also has to start and to write its outputs, and a cluster to meet.
   return waves * (multiplying + 4 + area / 100.0 + (tiling.splits > 1 ? 2 : 0));
 }
 

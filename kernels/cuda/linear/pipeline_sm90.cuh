@@ -4,7 +4,8 @@
 //   [ tokens of stage 0 | stage 1 | ... ][ stage 0: tile 0, tile 1, ... | stage 1 ... ][ barriers ]
 //
 // What loses time in a step of few rows is the gap between kernels. So the producer fills the
-// stages with weights before it waits for the previous kernel.
+// stages with weights before it waits for the previous kernel, and lets the next one start at once
+// to do the same.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
