@@ -88,6 +88,15 @@ void KvCache::Publish(PageTables& tables, std::span<const PageKey> keys) {
   }
 }
 
+void KvCache::Withdraw(PageTables& tables) {
+  for (size_t g = 0; g < tables.by_group.size(); ++g) {
+    for (const int32_t page : tables.by_group[g]) {
+      if (page != kNoPage) groups_[g].pool.Withdraw(page);
+    }
+    tables.num_published = static_cast<int>(tables.by_group[g].size());
+  }
+}
+
 void KvCache::Release(PageTables& tables) {
   for (size_t g = 0; g < tables.by_group.size(); ++g) {
     // Last page first, so that eviction shortens a prefix instead of cutting off its start.

@@ -40,6 +40,8 @@ class KvCache {
   bool Advance(PageTables& tables, int begin, int end);
   // Offers the leading pages, one for each of `keys`, for reuse.
   void Publish(PageTables& tables, std::span<const PageKey> keys);
+  // Takes all of the sequence's pages out of the prefix index, for good.
+  void Withdraw(PageTables& tables);
   void Release(PageTables& tables);
 
   int PagesFor(int num_tokens) const { return (num_tokens + page_size_ - 1) / page_size_; }

@@ -46,6 +46,11 @@ void PagePool::Publish(int32_t page, const PageKey& key) {
   if (index_.try_emplace(key, page).second) pages_[page].key = key;
 }
 
+void PagePool::Withdraw(int32_t page) {
+  if (pages_[page].key) index_.erase(*pages_[page].key);
+  pages_[page].key.reset();
+}
+
 int32_t PagePool::Find(const PageKey& key) const {
   const auto found = index_.find(key);
   return found == index_.end() ? kNoPage : found->second;

@@ -25,6 +25,8 @@ class PagePool {
 
   // Makes a full page findable, unless another page already has that key.
   void Publish(int32_t page, const PageKey& key);
+  // Undoes Publish, for a page that is in use.
+  void Withdraw(int32_t page);
   int32_t Find(const PageKey& key) const;  // kNoPage when there is none.
 
   int num_users(int32_t page) const { return pages_[page].num_users; }

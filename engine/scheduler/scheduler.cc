@@ -178,6 +178,8 @@ RequestEvent Scheduler::Accept(const StepPart& part, std::span<const SampleResul
   for (int i = 0; i < std::ssize(results) && !event.finish; ++i) {
     const int32_t token = results[i].chosen.token;
     if (token == kNoToken) {
+      // On a GPU a NaN also reaches earlier rows of its chunk, whose pages others would reuse.
+      cache_.Withdraw(sequence.pages);
       event.finish = FinishReason::kError;
       event.error = Error(ErrorKind::kInternal,
                           "no token could be chosen: the model's logits are not finite, or the "

@@ -156,5 +156,21 @@ TEST(Sampling, UniformsAreSpreadAndDependOnEveryArgument) {
   EXPECT_NE(SampleUniform(1, 1, 5), SampleUniform(1, 0, 6));
 }
 
+TEST(Scheduler, PagesOfARequestWithBadLogitsAreNotReused) {
+  const SchedulerConfig config = {FakeInfo(), {0}, /*prefix_caching=*/true};
+  const int length = 3 * config.backend.page_size + 1;
+  Simulation simulation(config);
+  Request poisoned = MakeRequest(length, 1);
+  poisoned.prompt.push_back(kPoisonToken);
+  std::vector<int> cached;
+  for (const Request& request : {poisoned, MakeRequest(length, 1), MakeRequest(length, 1)}) {
+    const int number = simulation.Add(request);
+    simulation.RunAll();
+    cached.push_back(simulation.outcome(number).num_cached_tokens);
+  }
+  EXPECT_EQ(simulation.outcome(0).finish, FinishReason::kError);
+  EXPECT_EQ(cached, (std::vector{0, 0, length - 1}));
+}
+
 }  // namespace
 }  // namespace nibble::test
