@@ -5,4 +5,6 @@ add_subdirectory(cpu)
 if(NIBBLE_CUDA)
   nibble_library(kernels_cuda FOLDERS cuda cuda/linear cuda/attention
     USES kernels_layer CUDA::cudart_static)
+  string(REGEX MATCH 90a hopper "${CMAKE_CUDA_ARCHITECTURES}")
+  target_compile_definitions(kernels_cuda PUBLIC NIBBLE_HOPPER_KERNELS=$<BOOL:${hopper}>)
 endif()

@@ -95,6 +95,9 @@ GraphExec Capture(cudaStream_t stream, Enqueue enqueue) {
 // too.
 enum class Arch { kPortable, kHopper };
 
+// They are empty in a build whose architectures leave out 90a.
+constexpr bool kHasHopperKernels = NIBBLE_HOPPER_KERNELS;
+
 // Where a kernel is launched.
 struct Queue {
   cudaStream_t stream = nullptr;
@@ -110,7 +113,7 @@ inline Queue MakeQueue(cudaStream_t stream) {
   Check(cudaGetDevice(&device), "finding the device");
   Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "a query");
   Check(cudaDeviceGetAttribute(&num_sms, cudaDevAttrMultiProcessorCount, device), "a query");
-  return {stream, major == 9 ? Arch::kHopper : Arch::kPortable, num_sms};
+  return {stream, major == 9 && kHasHopperKernels ? Arch::kHopper : Arch::kPortable, num_sms};
 }
 
 }  // namespace nibble::cuda
