@@ -60,7 +60,7 @@ class BenchLayers {
     const Activations hidden = device_.Lay(random.Normals(size_t{kMaxRows} * kHidden), kHidden);
     const Activations wide = device_.Lay(random.Normals(size_t{kMaxRows} * kMlp), kMlp);
     const auto* square_sums =
-        device_.Copy(std::vector<SquareSum>(kMaxRows, SquareSum{kHidden} << 24));
+        device_.Copy(std::vector<SquareSum>(kMaxRows, kHidden / kSquareSumUnit));
     const ResidualOutput residual = {
         device_.Filled<float>(size_t{kMaxRows} * kHidden),
         {device_.Copy(random.Normals(kHidden)), device_.Poisoned(kMaxRows, kHidden),

@@ -39,13 +39,16 @@ struct LinearCase {
       bias = random.Normals(outputs);
       std::vector<SquareSum> square_sums;
       for (int row = 0; row < rows; ++row) {
-        const float mean = 0.5F + row % 5;
+        const float mean = 2.0F + row % 5 * 4;
         square_sums.push_back(mean * inputs / kSquareSumUnit);
-        for (int i = 0; i < inputs; ++i) in[row * inputs + i] /= std::sqrt(mean + kNormEpsilon);
+        for (int i = 0; i < inputs; ++i) in[row * inputs + i] *= 2 / std::sqrt(mean + kNormEpsilon);
       }
       params.square_sums = device.Copy(square_sums);
       params.epsilon = kNormEpsilon;
-      params.bias = device.Copy(bias);
+      std::vector<float> padded = bias;
+      padded.resize((outputs + 7) / 8 * 8);
+      params.bias = device.Copy(padded);
+      params.gain_scale = 2;
     }
     sums = reference::Linear(weights, in, bias);
   }
@@ -89,7 +92,7 @@ TEST_P(LinearTest, EveryFormatAtEveryHeight) {
                                                              {{0, 0, false, DType::kF32}, 72}};
   for (const auto& [format, inputs] : formats_and_inputs) {
     SCOPED_TRACE(test::FormatName(format));
-    LinearCase layer(GetParam(), format, 323, inputs, 300, false);
+    LinearCase layer(GetParam(), format, 321, inputs, 300, /*normed=*/true);
     for (const Queue& queue : Queues()) {
       for (const int rows : {1, 7, 8, 9, 16, 17, 32, 33, 63, 64, 65, 128, 129, 256, 257, 300}) {
         layer.CheckFloats(

@@ -172,7 +172,8 @@ class CudaBackend : public Backend {
     padding.page_tables.resize(num_groups);
     for (int size = 0; size < info_.max_sequences;) {
       size = Bucket(size + 1, info_.max_sequences);
-      GraphFor(uploader_.Upload(padding, {size, size}, queue_.stream));
+      GraphFor(
+          uploader_.Upload(padding, {Bucket(size, info_.max_logit_rows), size}, queue_.stream));
       Check(cudaStreamSynchronize(queue_.stream), "preparing a graph");
     }
   }

@@ -1,6 +1,7 @@
 #include "engine/backend/cuda/device_model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "engine/base/error.h"
@@ -20,6 +21,20 @@ std::vector<float> InRotaryOrder(const std::vector<float>& gain) {
   return ordered;
 }
 
+constexpr size_t kLargeBytes = 16 << 20;
+
+void CheckRoom(size_t bytes) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for free memory");
+  if (bytes <= free_bytes) return;
+  throw Error(ErrorKind::kUnavailable,
+              "the model needs " + std::to_string(bytes >> 20) + " MiB more and the GPU has " +
+                  std::to_string(free_bytes >> 20) +
+                  " MiB free; try --quantization int4, a lower --max-num-seqs or "
+                  "--max-num-batched-tokens, or --device cpu");
+}
+
 void CheckWidths(const Program& program) {
   for (const int width : program.value_widths) {
     if (width % 8 == 0) continue;
@@ -32,6 +47,7 @@ void CheckWidths(const Program& program) {
 
 template <typename T>
 T* DeviceModel::Allocate(size_t count) {
+  if (count * sizeof(T) >= kLargeBytes) CheckRoom(count * sizeof(T));
   return reinterpret_cast<T*>(
       allocations_.emplace_back(MakeDeviceArray<uint8_t>(count * sizeof(T))).get());
 }
@@ -218,9 +234,17 @@ const float2* DeviceModel::LowerTurns(int table) {
 }
 
 ResidualOutput DeviceModel::LowerNorm(const NormOp& norm) {
-  const NormInput input = {Constant(norm.gain), WritePlain(norm.out),
+  // The residual times the gain is stored before it is normalized. With a gain of at most 1 that
+  // overflows fp16 only where the residual itself would.
+  std::vector<float> gain = norm.gain;
+  float gain_scale = 1;
+  for (const float each : gain) {
+    while (gain_scale < std::abs(each)) gain_scale *= 2;
+  }
+  for (float& each : gain) each /= gain_scale;
+  const NormInput input = {Constant(gain), WritePlain(norm.out),
                            square_sums_ + static_cast<size_t>(num_norms_++) * max_rows_};
-  operands_[norm.out] = {input, norm.epsilon};
+  operands_[norm.out] = {input, norm.epsilon, gain_scale};
   const size_t size = max_rows_ * norm.gain.size();
   residual_ = {BufferFor<float>(norm.in, size), size};
   return {residual_.data(), input};
@@ -239,7 +263,8 @@ LinearParams DeviceModel::ReadBy(ValueId in, const std::vector<float>& bias) {
           .square_sums = operand.input.square_sums,
           .epsilon = operand.epsilon,
           .bias = Constant(bias),
-          .workspace = linear_workspace_};
+          .workspace = linear_workspace_,
+          .gain_scale = operand.gain_scale};
 }
 
 void DeviceModel::AddLinear(const PackedMatrix& weights, const LinearParams& params) {
@@ -268,15 +293,6 @@ void DeviceModel::LoadWeights(int num_threads) {
   constexpr size_t kAlignment = 1024;
   for (const WeightUpload& each : matrices_)
     weight_bytes_ += RoundUpTo(kAlignment, each.matrix.Bytes());
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for free memory");
-  if (weight_bytes_ > free_bytes) {
-    throw Error(ErrorKind::kUnavailable, "the weights need " + std::to_string(weight_bytes_ >> 20) +
-                                             " MiB and the GPU has " +
-                                             std::to_string(free_bytes >> 20) +
-                                             " MiB free; try --quantization int4 or --device cpu");
-  }
   auto* next = Allocate<uint8_t>(weight_bytes_);
   for (WeightUpload& each : matrices_) {
     each.matrix.data = next;

@@ -39,6 +39,7 @@ class DeviceModel {
   struct Operand {
     NormInput input;
     float epsilon = 0;
+    float gain_scale = 1;
   };
 
   void Lower(const EmbedStage& stage);

@@ -117,11 +117,11 @@ class LaneOutputs {
   // Lane r loads what row r has in common for all outputs: that saves registers, and requests to
   // the one cache line that every warp of the grid wants.
   __device__ void Load() {
+    common_ = finisher_.LoadCommon(min(lane_, p_.num_rows - 1));
     if (!finisher_.exists()) return;
-    common_ = finisher_.Load(min(lane_, p_.num_rows - 1));
 #pragma unroll
     for (int i = 0; i < kTokens; ++i)
-      runs_[i] = finisher_.Load(min(RowOf(lane_, i), p_.num_rows - 1)).run;
+      runs_[i] = finisher_.LoadRun(min(RowOf(lane_, i), p_.num_rows - 1));
   }
 
   __device__ void Prepare() {

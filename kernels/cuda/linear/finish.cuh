@@ -152,20 +152,27 @@ class Finisher {
 
   __device__ bool exists() const { return col_ < p_.weights.rows; }
 
+  // The operands that are the same for all outputs. These need not exist.
+  __device__ Operands LoadCommon(int row) const {
+    return {{},
+            p_.square_sums != nullptr ? p_.square_sums[row] : 0,
+            p_.out.kind == Kind::kAttention ? p_.out.attention.slots[row] : 0};
+  }
+
+  __device__ Values LoadRun(int row) const {
+    if (p_.out.kind == Kind::kResidual) return Values::Load(Residual(row));
+    if (p_.out.kind == Kind::kAttention) return place_.LoadTurns<kCount>(p_.out.attention, row);
+    return {};
+  }
+
   __device__ Operands Load(int row) const {
-    Operands operands = {};
-    if (p_.square_sums != nullptr) operands.square_sum = p_.square_sums[row];
-    if (p_.out.kind == Kind::kResidual) operands.run = Values::Load(Residual(row));
-    if (p_.out.kind == Kind::kAttention) {
-      operands.run = place_.LoadTurns<kCount>(p_.out.attention, row);
-      operands.slot = p_.out.attention.slots[row];
-    }
-    return operands;
+    const Operands common = LoadCommon(row);
+    return {LoadRun(row), common.square_sum, common.slot};
   }
 
   __device__ Pending Prepare(int row, const Operands& operands) const {
     const float mean = __fdividef(operands.square_sum * kSquareSumUnit, p_.weights.cols);
-    return {operands.run, p_.square_sums != nullptr ? rsqrtf(mean + p_.epsilon) : 1,
+    return {operands.run, p_.square_sums != nullptr ? p_.gain_scale * rsqrtf(mean + p_.epsilon) : 1,
             Destination(row, operands.slot)};
   }
 

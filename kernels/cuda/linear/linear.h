@@ -17,7 +17,8 @@ struct LinearWorkspace {
 };
 
 // sum[row] = weights * in[row], divided by the row's root mean square if square_sums is set, plus
-// the bias if there is one. Except with a FloatOutput, weights.rows is a multiple of 8.
+// the bias if there is one. Except with a FloatOutput, weights.rows is a multiple of 8; the bias is
+// padded to one.
 struct LinearParams {
   PackedMatrix weights;
   Activations in;
@@ -27,6 +28,7 @@ struct LinearParams {
   const float* bias = nullptr;
   LinearOutput out;
   LinearWorkspace workspace;
+  float gain_scale = 1;  // With square_sums: what the norm's gain was divided by.
 };
 
 // How the work is divided among blocks of threads.

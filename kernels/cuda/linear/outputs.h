@@ -12,9 +12,9 @@
 namespace nibble::cuda {
 
 // A row's sum of squares, in fixed point, so that blocks may add to it in any order and still give
-// one result. 2^-24 resolves the smallest embeddings and leaves room for elements of 10^5.
+// one result. 2^-20 resolves the smallest embeddings and leaves room for elements of 4 million.
 using SquareSum = unsigned long long;
-constexpr float kSquareSumUnit = 0x1p-24F;
+constexpr float kSquareSumUnit = 0x1p-20F;
 
 // An RMS norm needs the whole row, which no block has. So it is split: the writer stores row * gain
 // and adds up the squares, and the linear layer that reads it divides its sums by the root.

@@ -22,7 +22,7 @@ struct BlockLayout {
   int bits = 16;   // 4, 8, or 16 for plain weights of the activations' type.
   int groups = 0;  // Scales and zero points for each row of a block: 1, 4, or 0 when plain.
 
-  // The most compact layout that holds a matrix of this format exactly.
+  // The most compact layout that holds the levels and groups of this format.
   static constexpr BlockLayout For(const WeightFormat& format, int cols) {
     if (format.bits == 0) return {16, 0};
     const bool wide_groups = format.group_size % kBlockCols == 0 || format.group_size == cols;
