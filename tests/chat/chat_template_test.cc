@@ -141,6 +141,21 @@ TEST_F(ChatTemplateTest, NullContentSuitsEveryKindOfTemplate) {
       "call");
 }
 
+TEST_F(ChatTemplateTest, ArgumentsAreTextOnlyForATemplateThatFailsOnAnObject) {
+  messages_ = nlohmann::ordered_json::parse(R"([{"role": "assistant", "content": null,
+      "tool_calls": [{"function": {"name": "f", "arguments": {"z": "é", "a": [1]}}}]}])");
+  const std::string names =
+      "{% set m = messages[0] %}{% set arguments = m.tool_calls[0].function.arguments %}";
+  EXPECT_EQ(RenderSource(names + "{{ arguments | tojson }}").text, R"({"z": "é", "a": [1]})");
+  const RenderedChat rendered =
+      RenderSource(names + "{{ 'call ' + arguments if m.content is none else '<' + m.content }}");
+  EXPECT_EQ(rendered.text, R"(call {"z":"é","a":[1]})");
+  EXPECT_THAT(rendered.data_ranges, ElementsAre(ByteRange{5, rendered.text.size()}));
+  folder_.Write("chat_template.jinja",
+                names + "{{ arguments.items() }}{{ raise_exception('Too few turns') }}");
+  EXPECT_THAT(RenderFault(), HasSubstr("Too few turns"));
+}
+
 TEST_F(ChatTemplateTest, ThreadsRenderAtOnce) {
   folder_.Write("chat_template.jinja", "{{ '<' + 'a' + messages[0].content + '>' }}");
   const ChatTemplate shared = ChatTemplate::Load(folder_.path());

@@ -26,7 +26,7 @@ class MutationTest : public ::testing::Test {
     const auto messages = nlohmann::ordered_json::parse(R"([{"role": "user", "content": "hi"}])");
     const auto extra =
         nlohmann::ordered_json::parse(ReadTextFile("tests/chat/snippet_variables.json"));
-    variables_ = MakeTemplateVariables({&messages, nullptr, &extra}, {}, std::nullopt);
+    variables_ = MakeTemplateVariables({&messages, nullptr, &extra}, {}, MessageStyle());
   }
 
   // Returns whether it rendered.

@@ -220,6 +220,19 @@ def test_null_content_is_empty_text(driver, real_model):
     assert render(None) == render("")
 
 
+def test_a_template_that_knows_tool_calls_writes_them(driver, real_model):
+    function = {"name": "get_weather", "arguments": {"city": "Zürich"}}
+    call = {"id": "call00000", "type": "function", "function": function}
+    messages = [
+        {"role": "user", "content": "Hello!"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "12 °C"},
+    ]
+    template = PreTrainedTokenizerFast.from_pretrained(real_model).get_chat_template(tools=TOOLS)
+    text = driver.render(real_model, messages, TOOLS).get("text", "")
+    assert ("Zürich" in text) == ("tool_calls" in template)
+
+
 def add_to_strings(value, suffix):
     if isinstance(value, list):
         return [add_to_strings(item, suffix) for item in value]

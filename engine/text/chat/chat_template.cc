@@ -12,23 +12,21 @@
 namespace nibble {
 namespace {
 
-// transformers drops a null content, which breaks the templates that were written to test it for
-// None or that add it to a string. Where transformers has an answer it is ours; where it fails, the
-// template sees the content as None, and failing that as empty text.
+// Some templates test a null content for None or add it to a string, though transformers drops it,
+// and some add a call's arguments to a string. Where transformers has an answer it is ours; where
+// it fails, the template is shown the messages in other styles.
 jinja::Text RenderConversation(const jinja::Template& parsed, const ChatInput& input,
                                const std::map<std::string, std::string>& special_tokens) {
-  const std::optional<jinja::Value> contents[] = {std::nullopt, jinja::Value(),
-                                                  jinja::Value(jinja::Text())};
-  const size_t last = HasMessageWithoutContent(input) ? std::size(contents) - 1 : 0;
-  for (size_t attempt = 0;; ++attempt) {
+  std::string reason;
+  for (const MessageStyle& style : StylesToTry(input)) {
     try {
-      return parsed.Render(MakeTemplateVariables(input, special_tokens, contents[attempt]));
+      return parsed.Render(MakeTemplateVariables(input, special_tokens, style));
     } catch (const Error& error) {
-      if (attempt < last) continue;
-      throw Error(ErrorKind::kInvalidArgument,
-                  std::string("the chat template failed: ") + error.what(), "messages");
+      // A template that wants an object would fail on the text, and hide its real complaint.
+      if (!style.arguments_as_text) reason = error.what();
     }
   }
+  throw Error(ErrorKind::kInvalidArgument, "the chat template failed: " + reason, "messages");
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "engine/text/chat/variables.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "engine/base/error.h"
@@ -58,8 +57,16 @@ jinja::Value RoleFromJson(const OrderedJson& role) {
   return FromJson(role);
 }
 
-jinja::Value MessageFromJson(const OrderedJson& message,
-                             const std::optional<jinja::Value>& missing_content) {
+OrderedJson WithArgumentsAsText(OrderedJson calls) {
+  const OrderedJson::json_pointer arguments("/function/arguments");
+  for (OrderedJson& call : calls) {
+    if (!call.contains(arguments) || call[arguments].is_string()) continue;
+    call[arguments] = call[arguments].dump();
+  }
+  return calls;
+}
+
+jinja::Value MessageFromJson(const OrderedJson& message, const MessageStyle& style) {
   if (!message.is_object()) jinja::Fail("a message is not an object");
   // Templates read a message's reasoning under either of two names, so transformers fills both.
   const OrderedJson* reasoning = FindReasoning(message);
@@ -70,7 +77,13 @@ jinja::Value MessageFromJson(const OrderedJson& message,
     fields.Set(DataText(key), key == "role" ? RoleFromJson(field) : FromJson(field));
   }
   if (reasoning) fields.Set("reasoning_content", FromJson(*reasoning));
-  if (missing_content && !FindField(message, "content")) fields.Set("content", *missing_content);
+  if (style.missing_content && !FindField(message, "content")) {
+    fields.Set("content", *style.missing_content);
+  }
+  if (const OrderedJson* calls = FindField(message, "tool_calls");
+      calls && style.arguments_as_text) {
+    fields.Set("tool_calls", FromJson(WithArgumentsAsText(*calls)));
+  }
   return jinja::Value(std::move(fields));
 }
 
@@ -78,7 +91,7 @@ jinja::Value MessageFromJson(const OrderedJson& message,
 
 jinja::Dict MakeTemplateVariables(const ChatInput& input,
                                   const std::map<std::string, std::string>& special_tokens,
-                                  const std::optional<jinja::Value>& missing_content) {
+                                  const MessageStyle& style) {
   jinja::Dict variables;
   variables.Set("documents", {});
   for (const auto& [name, token] : special_tokens) {
@@ -90,7 +103,7 @@ jinja::Dict MakeTemplateVariables(const ChatInput& input,
   std::vector<jinja::Value> messages;
   messages.reserve(input.messages->size());
   for (const OrderedJson& message : *input.messages) {
-    messages.push_back(MessageFromJson(message, missing_content));
+    messages.push_back(MessageFromJson(message, style));
   }
   variables.Set("messages", jinja::Value(std::move(messages)));
   variables.Set("tools", input.tools ? FromJson(*input.tools) : jinja::Value());
@@ -98,9 +111,23 @@ jinja::Dict MakeTemplateVariables(const ChatInput& input,
   return variables;
 }
 
-bool HasMessageWithoutContent(const ChatInput& input) {
-  return std::any_of(input.messages->begin(), input.messages->end(),
-                     [](const OrderedJson& message) { return !FindField(message, "content"); });
+// Empty content comes last, since a template may write a turn's calls only if its content is None.
+std::vector<MessageStyle> StylesToTry(const ChatInput& input) {
+  bool lacks_content = false;
+  bool has_calls = false;
+  for (const OrderedJson& message : *input.messages) {
+    lacks_content |= FindField(message, "content") == nullptr;
+    has_calls |= FindField(message, "tool_calls") != nullptr;
+  }
+  const std::optional<jinja::Value> contents[] = {std::nullopt, jinja::Value(),
+                                                  jinja::Value(jinja::Text())};
+  std::vector<MessageStyle> styles;
+  for (const std::optional<jinja::Value>& content : contents) {
+    if (content && !lacks_content) break;
+    styles.push_back({content});
+    if (has_calls) styles.push_back({content, /*arguments_as_text=*/true});
+  }
+  return styles;
 }
 
 }  // namespace nibble
