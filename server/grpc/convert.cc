@@ -16,10 +16,10 @@ Conversation ConversationFromProto(const v1::Chat& chat) {
   }
   for (const v1::Message& message : chat.messages()) {
     conversation.messages.push_back({.role = message.role(),
-                                     .content = message.content(),
                                      .name = message.name(),
                                      .reasoning_content = message.reasoning_content(),
                                      .tool_call_id = message.tool_call_id()});
+    if (message.has_content()) conversation.messages.back().content = message.content();
     for (const v1::ToolCall& call : message.tool_calls()) {
       conversation.messages.back().tool_calls.push_back(
           {call.id(), call.name(), call.arguments_json()});
@@ -29,10 +29,10 @@ Conversation ConversationFromProto(const v1::Chat& chat) {
 }
 
 template <typename RequestMessage>
-Prompt TextOrChatFromProto(const RequestMessage& message) {
+Prompt TextOrChatFromProto(const RequestMessage& message, const std::string& prompt_fields) {
   if (message.has_chat()) return ConversationFromProto(message.chat());
   if (!message.has_text()) {
-    throw Error(ErrorKind::kInvalidArgument, "the request has no prompt: set `text` or `chat`");
+    throw Error(ErrorKind::kInvalidArgument, "the request has no prompt: set " + prompt_fields);
   }
   TextPrompt prompt{message.text()};
   if (message.has_add_special_tokens()) prompt.add_special_tokens = message.add_special_tokens();
@@ -67,7 +67,7 @@ GenerateRequest FromProto(const v1::GenerateRequest& message) {
     const auto& ids = message.tokens().ids();
     request.prompts.emplace_back(TokenPrompt(ids.begin(), ids.end()));
   } else {
-    request.prompts.push_back(TextOrChatFromProto(message));
+    request.prompts.push_back(TextOrChatFromProto(message, "`text`, `tokens` or `chat`"));
   }
   if (message.has_n()) request.n = message.n();
 
@@ -98,7 +98,9 @@ GenerateRequest FromProto(const v1::GenerateRequest& message) {
   return request;
 }
 
-Prompt FromProto(const v1::TokenizeRequest& message) { return TextOrChatFromProto(message); }
+Prompt FromProto(const v1::TokenizeRequest& message) {
+  return TextOrChatFromProto(message, "`text` or `chat`");
+}
 
 void ToProto(const Choice& choice, const Service& service, v1::Choice& message) {
   message.set_index(choice.index);

@@ -182,7 +182,7 @@ def test_tokenize_detokenize_and_model_info(stub, server):
 @pytest.mark.parametrize(
     ("fields", "code", "words"),
     [
-        ({}, Code.INVALID_ARGUMENT, "no prompt"),
+        ({}, Code.INVALID_ARGUMENT, "no prompt: set `text`, `tokens` or `chat`"),
         ({"text": "a", "temperature": float("nan")}, Code.INVALID_ARGUMENT, "temperature"),
         ({"tokens": {"ids": [10**6]}}, Code.INVALID_ARGUMENT, "1000000"),
         ({"tokens": {"ids": [5] * 3000}}, Code.INVALID_ARGUMENT, "prompt is too long: 3000"),
@@ -209,6 +209,8 @@ def test_template_sees_the_whole_chat_and_may_refuse_it(start_server, tmp_path):
         {"role": "user", "content": "1?", "name": "Ada"},
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]},
         {"role": "tool", "content": "1", "tool_call_id": "call-1"},
+        {"role": "assistant"},
+        {"role": "user", "content": ""},
     ]
     with connect(server) as channel:
         stub = pb_grpc.InferenceStub(channel)
@@ -218,7 +220,7 @@ def test_template_sees_the_whole_chat_and_may_refuse_it(start_server, tmp_path):
         function = {"name": "add", "arguments": {"a": 1}}
         seen_call = {"id": "call-1", "type": "function", "function": function}
         seen_reply = messages[1] | {"tool_calls": [seen_call], "thinking": "Hm."}
-        assert seen == [[messages[0], seen_reply, messages[2]], tools]
+        assert seen == [[messages[0], seen_reply, *messages[2:]], tools]
 
         # Uncut, this reason would overflow the header that carries the status.
         chat["chat_template_kwargs_json"] = json.dumps({"refusal": "語" * 10_000})
