@@ -29,6 +29,7 @@ Field::Field(const nlohmann::ordered_json* value, std::string name)
 
 bool Field::IsString() const { return value_ != nullptr && value_->is_string(); }
 bool Field::IsNumber() const { return value_ != nullptr && value_->is_number(); }
+bool Field::IsArray() const { return value_ != nullptr && value_->is_array(); }
 
 bool Field::Equals(const char* json) const {
   return value_ != nullptr && *value_ == ParseClientJson(json, name_);
@@ -43,7 +44,7 @@ Field Field::operator[](const char* key) const {
 }
 
 size_t Field::NumElements() const {
-  Require(value_ != nullptr && value_->is_array(), "an array");
+  Require(IsArray(), "an array");
   return value_->size();
 }
 

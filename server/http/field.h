@@ -20,6 +20,7 @@ class Field {
   explicit operator bool() const { return value_ != nullptr; }
   bool IsString() const;
   bool IsNumber() const;
+  bool IsArray() const;
   // Whether it is the value that `json` spells.
   bool Equals(const char* json) const;
 

@@ -80,6 +80,7 @@ void RefuseUnsupported(const Field& object, std::span<const Unsupported> options
 std::optional<std::string> ParseContent(const Field& content) {
   if (!content) return std::nullopt;
   if (content.IsString()) return content.String();
+  if (!content.IsArray()) content.Refuse("must be a string or an array of text parts");
   std::string text;
   for (size_t i = 0; i < content.NumElements(); ++i) {
     const Field part = content.Element(i);
@@ -135,7 +136,9 @@ TextPrompt ParseTextPrompt(const Field& text, const Field& body) {
 // A text, a list of token ids, or a list of either.
 std::vector<Prompt> ParsePrompts(const Field& body) {
   const Field field = body["prompt"];
-  if (!field || field.IsString() || field.IsNumber()) return {ParseTextPrompt(field, body)};
+  if (!field || field.IsString()) return {ParseTextPrompt(field, body)};
+  if (!field.IsArray())
+    field.Refuse("must be a string, an array of token ids, or an array of those");
   if (field.Element(0).IsNumber()) return {field.Ints()};
   std::vector<Prompt> prompts;
   for (size_t i = 0; i < field.NumElements(); ++i) {
@@ -179,6 +182,7 @@ void ParseStopping(const Field& body, GenerateRequest& request) {
   if (stop.IsString()) {
     if (!stop.String().empty()) request.stop = {stop.String()};
   } else if (stop) {
+    if (!stop.IsArray()) stop.Refuse("must be a string or an array of strings");
     for (size_t i = 0; i < stop.NumElements(); ++i)
       request.stop.push_back(stop.Element(i).String());
   }

@@ -144,6 +144,19 @@ def test_a_bad_field_is_refused_by_name(server, path, change, field):
 
 
 @pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        (CHAT, {"messages": [{"role": "user", "content": {"text": "a"}}]}),
+        (COMPLETIONS, {"prompt": 1}),
+        (COMPLETIONS, {"prompt": "a", "stop": 1}),
+    ],
+)
+def test_a_field_of_two_types_is_refused_with_both(server, path, change):
+    message = json.loads(server.request(path, change).text)["error"]["message"]
+    assert "a string" in message and "an array" in message
+
+
+@pytest.mark.parametrize(
     "body",
     [b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' * 100_000],
     ids=["empty", "array", "not UTF-8", "lone surrogate", "deep"],
