@@ -92,6 +92,7 @@ class Engine::Loop {
 
   const SchedulerConfig& config() const { return config_; }
   int vocab_size() const { return vocab_size_; }
+  int64_t max_requests() const { return max_requests_; }
 
  private:
   void Run() {
@@ -201,5 +202,6 @@ RequestHandle Engine::Submit(Request request, std::shared_ptr<RequestSink> sink)
 EngineStats Engine::stats() const { return loop_->stats(); }
 const BackendInfo& Engine::info() const { return loop_->config().backend; }
 int Engine::vocab_size() const { return loop_->vocab_size(); }
+int64_t Engine::max_requests() const { return loop_->max_requests(); }
 
 }  // namespace nibble

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -58,6 +59,7 @@ class Engine {
   EngineStats stats() const;
   const BackendInfo& info() const;  // Prompt and output together fit info().max_context.
   int vocab_size() const;
+  int64_t max_requests() const;  // Running and queued together.
 
  private:
   class Loop;

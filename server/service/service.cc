@@ -91,6 +91,16 @@ void RequireFit(const EncodedPrompt& prompt, int max_model_len) {
               field);
 }
 
+// A 429 would have the client try again what even an idle server cannot take.
+void RequireRoom(const GenerateRequest& request, int64_t max_requests) {
+  const int64_t num_choices = std::ssize(request.prompts) * request.n;
+  if (num_choices <= max_requests) return;
+  RefuseField(request.n > 1 ? "n" : "prompt",
+              "makes " + std::to_string(num_choices) + " choices, but this server holds " +
+                  std::to_string(max_requests) + " at most: ask for fewer, or raise " +
+                  "--max-queued-requests");
+}
+
 }  // namespace
 
 struct Service::State {
@@ -134,6 +144,7 @@ void Service::Post(std::function<void()> task) { state_->workers->Post(std::move
 
 std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
   ValidateOptions(request, model().vocab_size);
+  RequireRoom(request, state_->engine.max_requests());
   Job job{.id = RandomId(),
           .model = ResolveModel(request.model),
           .arrival = std::chrono::steady_clock::now(),

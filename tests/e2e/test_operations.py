@@ -94,6 +94,8 @@ def test_overload_is_refused_and_a_drain_lets_streams_finish(start_server):
     with pytest.raises(openai.RateLimitError) as caught:
         completions.create(**ENDLESS)
     assert caught.value.response.headers["Retry-After"] == "1"
+    with pytest.raises(openai.BadRequestError, match="`n` makes 3 choices, but .* holds 2"):
+        completions.create(**ENDLESS, n=3)
 
     server.process.send_signal(signal.SIGTERM)
     wait_until(lambda: server.request("/ready").status == 503, "it is unready")
