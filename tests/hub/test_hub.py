@@ -18,6 +18,7 @@ NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     "model.safetensors": WEIGHTS,
 }
 UNNEEDED = {"pytorch_model.bin": b"old", "consolidated.safetensors": b"other"}
@@ -135,7 +136,8 @@ def test_we_read_the_cache_of_huggingface_hub(hub, client):
     assert client.resolve(HF_HUB_OFFLINE=1) == Path(path).parent
     assert hub.requests == []
     assert contents(client.resolve()) == NEEDED
-    assert hub.downloads() == []  # The template that was lacking is empty.
+    # Of the two templates that were lacking, the other is empty.
+    assert [each.name for each in hub.downloads()] == ["additional_chat_templates/tool_use.jinja"]
 
 
 def test_follows_a_branch_but_keeps_the_old_commit_until_the_new_is_whole(hub, client):
