@@ -6,7 +6,9 @@
 #include <cstring>
 #include <utility>
 
+#include "engine/checkpoint/awq.h"
 #include "engine/checkpoint/compressed_tensors.h"
+#include "engine/checkpoint/gptq.h"
 
 namespace nibble {
 namespace {
@@ -26,13 +28,19 @@ class StoredPlainWeights final : public WeightSource {
   Tensor tensor_;
 };
 
-std::unique_ptr<PackedLayout> ChoosePackedLayout(const JsonNode& config) {
+std::unique_ptr<PackedLayout> ChoosePackedLayout(const std::filesystem::path& folder,
+                                                 const JsonNode& config) {
   // Early releases of compressed-tensors wrote the second name.
   const JsonNode settings = config["quantization_config"].Or(config["compression_config"]);
-  if (!settings.present()) return nullptr;
-  const JsonNode method = settings["quant_method"];
-  if (method.String() == "compressed-tensors") return MakeCompressedTensorsLayout(settings);
-  method.RefuseChoice("compressed-tensors");
+  // GPTQ's packers keep their settings in a file of their own too, and at first only there.
+  const JsonNode own_file = JsonNode::ReadOptionalFile(folder / "quantize_config.json");
+  if (!settings.Or(own_file).present()) return nullptr;
+  const JsonNode method = settings.Or(own_file)["quant_method"];
+  const std::string name = settings.present() ? method.String() : method.StringOr("gptq");
+  if (name == "awq") return MakeAwqLayout(settings.Or(own_file));
+  if (name == "gptq") return MakeGptqLayout(settings, own_file);
+  if (name == "compressed-tensors") return MakeCompressedTensorsLayout(settings.Or(own_file));
+  method.RefuseChoice("awq, gptq, compressed-tensors");
 }
 
 bool TensorsAreEqual(const Tensor& a, const Tensor& b) {
@@ -62,7 +70,7 @@ std::string DescribeWeightFormat(const WeightFormat& format) {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
                        Quantization quantization)
-    : layout_(ChoosePackedLayout(config)), store_(folder), quantization_(quantization) {
+    : layout_(ChoosePackedLayout(folder, config)), store_(folder), quantization_(quantization) {
   store_.Discard(".rotary_emb.inv_freq");  // Older files store what the configuration implies.
 }
 

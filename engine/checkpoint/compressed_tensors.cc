@@ -1,7 +1,6 @@
 #include "engine/checkpoint/compressed_tensors.h"
 
 #include <cstring>
-#include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -68,12 +67,6 @@ struct CompressionScheme {
   }
 };
 
-Tensor TakePackedWords(TensorStore& store, const std::string& name, const TensorShape& shape) {
-  Tensor tensor = store.Take(name, shape);
-  if (tensor.dtype != "I32") tensor.Refuse("is " + tensor.dtype + ", but must be I32");
-  return tensor;
-}
-
 class CompressedTensorsLayout final : public PackedLayout {
  public:
   explicit CompressedTensorsLayout(std::vector<CompressionScheme> schemes)
@@ -85,10 +78,7 @@ class CompressedTensorsLayout final : public PackedLayout {
     const CompressionScheme& scheme = SchemeOf(store, layer, rows, cols);
     const int group_size = scheme.GroupSize(cols);
     Tensor levels = TakePackedWords(store, layer + ".weight_packed", {rows, scheme.Words(cols)});
-    if (group_size % 32 != 0 || cols % group_size != 0) {
-      levels.Refuse("has " + std::to_string(cols) + " inputs in groups of " +
-                    std::to_string(group_size) + "; groups must be whole and a multiple of 32");
-    }
+    CheckWholeGroups(levels, cols, group_size);
     const int groups = cols / group_size;
     Tensor scales = store.Take(layer + ".weight_scale", {rows, groups});
     std::optional<Tensor> zeros;
@@ -136,15 +126,9 @@ void RefuseActOrder(const JsonNode& order) {
 
 int ReadCompressedGroupSize(const JsonNode& weights) {
   const JsonNode strategy = weights["strategy"];
-  const JsonNode size = weights["group_size"];
   if (strategy.StringOr("group") == "channel") return 0;
   if (strategy.StringOr("group") != "group") strategy.RefuseChoice("group, channel");
-  const int group_size = size.Integer(-1, std::numeric_limits<int>::max());
-  if (group_size == -1) return 0;
-  if (group_size == 0 || group_size % 32 != 0) {
-    size.Refuse("is " + std::to_string(group_size) + ", but must be a multiple of 32");
-  }
-  return group_size;
+  return ReadGroupSize(weights["group_size"]);
 }
 
 CompressionScheme ReadCompressionScheme(const JsonNode& group, const JsonNode& default_format) {
@@ -156,10 +140,7 @@ CompressionScheme ReadCompressionScheme(const JsonNode& group, const JsonNode& d
   const JsonNode weights = group["weights"];
   if (weights["type"].StringOr("int") != "int") weights["type"].RefuseChoice("int");
   RefuseActOrder(weights["actorder"]);
-  const int bits = weights["num_bits"].Integer(1, 64);
-  if (bits != 4 && bits != 8) {
-    weights["num_bits"].Refuse("is " + std::to_string(bits) + ", but must be 4 or 8");
-  }
+  const int bits = ReadPackedBits(weights["num_bits"]);
   return {bits, ReadCompressedGroupSize(weights), !weights["symmetric"].BoolOr(true)};
 }
 

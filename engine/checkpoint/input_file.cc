@@ -1,6 +1,7 @@
 #include "engine/checkpoint/input_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -37,6 +38,15 @@ void InputFile::Read(size_t offset, size_t size, void* out) const {
     if (count < 0 && errno != EINTR) CannotRead(path_, std::generic_category().message(errno));
     if (count > 0) done += count;
   }
+}
+
+std::shared_ptr<const uint8_t> InputFile::Map(size_t offset, size_t size) const {
+  const size_t lead = offset % sysconf(_SC_PAGESIZE);
+  const size_t length = lead + size;
+  void* pages = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor_, offset - lead);
+  if (pages == MAP_FAILED) CannotRead(path_, std::generic_category().message(errno));
+  return {static_cast<const uint8_t*>(pages) + lead,
+          [pages, length](const uint8_t*) { munmap(pages, length); }};
 }
 
 }  // namespace nibble

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <memory>
 
 namespace nibble {
 
@@ -19,6 +21,10 @@ class InputFile {
   size_t size() const { return size_; }
 
   void Read(size_t offset, size_t size, void* out) const;
+
+  // For bytes that are wanted in runs too short for a read each. They stay mapped while the pointer
+  // lives. `size` must not be 0.
+  std::shared_ptr<const uint8_t> Map(size_t offset, size_t size) const;
 
  private:
   std::filesystem::path path_;

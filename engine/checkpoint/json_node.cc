@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <system_error>
 #include <utility>
 
 #include "engine/base/error.h"
@@ -15,6 +16,11 @@ JsonNode::JsonNode(std::shared_ptr<const nlohmann::json> value, std::string orig
 
 JsonNode JsonNode::ReadFile(const std::filesystem::path& path) {
   return Parse(ReadTextFile(path), path);
+}
+
+JsonNode JsonNode::ReadOptionalFile(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored) ? ReadFile(path) : JsonNode(nullptr, path, "");
 }
 
 JsonNode JsonNode::Parse(const std::string& text, std::string origin) {

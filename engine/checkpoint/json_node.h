@@ -15,6 +15,8 @@ namespace nibble {
 class JsonNode {
  public:
   static JsonNode ReadFile(const std::filesystem::path& path);
+  // A value that is not present, if there is no such file.
+  static JsonNode ReadOptionalFile(const std::filesystem::path& path);
   static JsonNode Parse(const std::string& text, std::string origin);
 
   // The member of an object. Every member of a value that is not present is missing.

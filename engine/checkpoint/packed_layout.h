@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/checkpoint/json_node.h"
 #include "engine/checkpoint/tensor_store.h"
 #include "kernels/weights.h"
 
@@ -17,5 +18,11 @@ class PackedLayout {
   virtual std::shared_ptr<const WeightSource> Take(TensorStore& store, const std::string& layer,
                                                    int rows, int cols) const = 0;
 };
+
+// Checks that the layouts share. Each throws Error(kBadModel).
+int ReadPackedBits(const JsonNode& bits);  // 4 or 8.
+int ReadGroupSize(const JsonNode& size);   // A multiple of 32, or 0 for the whole row.
+void CheckWholeGroups(const Tensor& levels, int cols, int group_size);
+Tensor TakePackedWords(TensorStore& store, const std::string& name, const TensorShape& shape);
 
 }  // namespace nibble

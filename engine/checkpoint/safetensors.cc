@@ -101,6 +101,8 @@ void Tensor::Read(size_t offset, size_t size, void* out) const {
   file->Read(file_offset + offset, size, out);
 }
 
+std::shared_ptr<const uint8_t> Tensor::Map() const { return file->Map(file_offset, size_bytes); }
+
 DType Tensor::FloatType() const {
   if (dtype == "F32") return DType::kF32;
   if (dtype == "F16") return DType::kF16;

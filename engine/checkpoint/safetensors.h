@@ -41,6 +41,9 @@ struct Tensor {
     return elements;
   }
 
+  // All the bytes, at any alignment, for scattered access. See InputFile::Map.
+  std::shared_ptr<const uint8_t> Map() const;
+
   // These throw unless the tensor is F32, F16 or BF16.
   DType FloatType() const;
   void ReadFloats(size_t first, size_t count, float* out) const;

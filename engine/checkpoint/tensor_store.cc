@@ -77,8 +77,10 @@ void TensorStore::Discard(const std::string& suffix) {
 }
 
 void TensorStore::CheckAllTaken() const {
-  if (tensors_.empty()) return;
-  tensors_.begin()->second.Refuse("is no part of the model that config.json describes");
+  for (const auto& [name, tensor] : tensors_) {
+    if (optional_.contains(name)) continue;
+    tensor.Refuse("is no part of the model that config.json describes");
+  }
 }
 
 }  // namespace nibble

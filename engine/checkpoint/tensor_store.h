@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 
 #include "engine/checkpoint/safetensors.h"
@@ -21,6 +22,8 @@ class TensorStore {
 
   // Drops the tensors whose names end so.
   void Discard(const std::string& suffix);
+  // Lets CheckAllTaken pass over this tensor.
+  void MakeOptional(const std::string& name) { optional_.insert(name); }
   void CheckAllTaken() const;
 
  private:
@@ -28,6 +31,7 @@ class TensorStore {
 
   std::filesystem::path folder_;
   std::map<std::string, Tensor> tensors_;
+  std::set<std::string> optional_;
 };
 
 }  // namespace nibble

@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <set>
-#include <system_error>
 
 #include "engine/checkpoint/checkpoint.h"
 #include "engine/checkpoint/json_node.h"
@@ -27,11 +26,7 @@ std::vector<int32_t> ReadStopTokens(const std::filesystem::path& folder, const J
                                     int vocab_size) {
   std::set<int32_t> tokens;
   AddStopTokens(config, vocab_size, tokens);
-  const std::filesystem::path generation = folder / "generation_config.json";
-  std::error_code ignored;
-  if (std::filesystem::exists(generation, ignored)) {
-    AddStopTokens(JsonNode::ReadFile(generation), vocab_size, tokens);
-  }
+  AddStopTokens(JsonNode::ReadOptionalFile(folder / "generation_config.json"), vocab_size, tokens);
   return {tokens.begin(), tokens.end()};
 }
 

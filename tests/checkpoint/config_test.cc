@@ -135,6 +135,11 @@ TEST(Config, RealFilesAreReadRight) {
        "Qwen3 28x1024x3072 heads 16/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied"},
       {"Qwen3-4B",
        "Qwen3 36x2560x9728 heads 32/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied"},
+      {"Qwen3-4B-AWQ",
+       "Qwen3 36x2560x9728 heads 32/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied "
+       "fp16"},
+      {"Llama-2-7B-GPTQ",
+       "Llama 32x4096x11008 heads 32/32x128 vocab 32000 context 4096 base 10000/1 window 0 fp16"},
       {"Qwen3-32B-quantized.w4a16",
        "Qwen3 64x5120x25600 heads 64/8x128 vocab 151936 context 40960 base 1e+06/1 window 0"}};
   for (const auto& [name, summary] : summaries) {
@@ -151,9 +156,7 @@ TEST(Config, RealFilesAreReadRight) {
 TEST(Config, OtherRealFilesAreRefusedByName) {
   const auto real = RealFilesFolder();
   if (!real) GTEST_SKIP() << "NIBBLE_TEST_REAL_FILES is not set";
-  const std::map<std::string, std::string> reasons = {{"Llama-2-7B-GPTQ", "gptq"},
-                                                      {"Qwen3-4B-AWQ", "awq"},
-                                                      {"Qwen3-0.6B-FP8", "fp8"},
+  const std::map<std::string, std::string> reasons = {{"Qwen3-0.6B-FP8", "fp8"},
                                                       {"Phi-3-mini-4k-instruct", "phi3"},
                                                       {"Phi-3-mini-128k-instruct", "phi3"},
                                                       {"Phi-4-mini-instruct", "phi3"},

@@ -1,5 +1,6 @@
 // Decoding and quantizing matrices.
 #include <gmock/gmock.h>
+#include <zlib.h>
 
 #include <cmath>
 #include <limits>
@@ -103,6 +104,104 @@ TEST(CompressedTensors, RefusesTensorsThatContradictTheScheme) {
         MakeCompressedTensorsLayout(JsonNode::Parse(CompressionSettings(change), ""));
     EXPECT_TRUE(IsRefused([&] { layout->Take(store, "l", 1, 64); }, words));
   }
+}
+
+// The packers wrote these files: see make_transposed.py. 96 rows are a strip and a half.
+TEST(Transposed, DecodesAnyRowsAsThePackersDo) {
+  const std::filesystem::path root = "tests/checkpoint/transposed";
+  const SafetensorsFile expected(root / "expected.safetensors");
+  ASSERT_EQ(expected.tensors().size(), 8);
+  for (const auto& [name, checksums] : expected.tensors()) {
+    const std::vector<int64_t> want = checksums.ReadAll<int64_t>();
+    const int cols = std::stoi(expected.metadata().at(name));
+    Checkpoint checkpoint(root / name, JsonNode::ReadOptionalFile(root / name / "config.json"),
+                          Quantization::kNone);
+    const auto weights = checkpoint.TakeLinear("layer", 96, cols);
+    checkpoint.CheckAllTaken();
+    for (const auto& [begin, end] : {std::pair{0, 96}, {0, 1}, {3, 70}, {31, 96}, {95, 96}}) {
+      const std::vector<float> got = ExpandRows(*weights, begin, end);
+      for (int row = begin; row < end; ++row) {
+        const auto* bytes = reinterpret_cast<const Bytef*>(&got[(row - begin) * cols]);
+        ASSERT_EQ(crc32(0, bytes, cols * sizeof(float)), want[row]) << name << ", row " << row;
+      }
+    }
+  }
+}
+
+// A symmetric GPTQ layer of 8 outputs by 64 inputs, which each test changes before it reads it.
+class GptqLayer : public testing::Test {
+ protected:
+  static StoredTensor Words(const std::vector<int64_t>& shape, uint32_t word) {
+    return {"I32", shape, BytesOf(std::vector(shape[0] * shape[1], word))};
+  }
+
+  std::vector<float> Read(const std::string& changes = "", int rows = 8) const {
+    folder_.Write("model.safetensors", SafetensorsBytes(tensors_));
+    const std::string config =
+        R"({"quantization_config":{"quant_method":"gptq","bits":4,"group_size":32)" + changes +
+        "}}";
+    Checkpoint checkpoint(folder_.path(), JsonNode::Parse(config, "config"), Quantization::kNone);
+    const auto weights = checkpoint.TakeLinear("l", rows, 64);
+    checkpoint.CheckAllTaken();
+    return ExpandRows(*weights, 0, rows);
+  }
+
+  TemporaryFolder folder_;
+  StoredTensors tensors_ = {{"l.qweight", Words({8, 8}, 0x99999999)},
+                            {"l.qzeros", Words({2, 1}, 0x77777777)},
+                            {"l.scales", FloatTensor("BF16", {2, 8}, std::vector<float>(16, 2))}};
+};
+
+TEST_F(GptqLayer, SettingsComeFromBothFiles) {
+  folder_.Write("quantize_config.json", R"({"bits":8,"sym":false,"checkpoint_format":"gptq_v2"})");
+  EXPECT_THAT(Read(), testing::Each(2 * (9 - 7)));
+  EXPECT_THAT(Read(R"(,"checkpoint_format":"gptq")"), testing::Each(2 * (9 - 8)));
+}
+
+TEST_F(GptqLayer, AZeroPointOfZeroBorrowsInVersionOne) {
+  tensors_["l.qzeros"] = Words({2, 1}, 0U - 0x11111111);
+  EXPECT_THAT(Read(R"(,"sym":false)"), testing::Each(2 * 9));
+}
+
+TEST_F(GptqLayer, GroupsMustBeInOrder) {
+  std::vector<int32_t> groups(32, 0);
+  groups.resize(64, 1);
+  tensors_["l.g_idx"] = {"I32", {64}, BytesOf(groups)};
+  EXPECT_THAT(Read(R"(,"desc_act":true,"static_groups":true)"), testing::Each(2));
+  std::swap(groups[5], groups[40]);
+  tensors_["l.g_idx"].bytes = BytesOf(groups);
+  EXPECT_TRUE(IsRefused([&] { Read(); }, "l.g_idx is not in order, but act-order"));
+}
+
+TEST_F(GptqLayer, AnUnwantedBiasMustBeZero) {
+  tensors_["l.bias"] = FloatTensor("F16", {8}, std::vector<float>(8, 0));
+  EXPECT_THAT(Read(), testing::Each(2));
+  tensors_["l.bias"] = FloatTensor("F16", {8}, {0, 0, 0, 1, 0, 0, 0, 0});
+  EXPECT_TRUE(IsRefused([&] { Read(); }, "l.bias is no part of the model"));
+}
+
+TEST_F(GptqLayer, OtherSettingsAndTensorsThatContradictThemAreRefused) {
+  const std::string awq = R"(,"quant_method":"awq")";
+  const std::pair<std::string, std::string> cases[] = {
+      {R"(,"desc_act":true)", "desc_act is true, but act-order"},
+      {R"(,"bits":3)", "bits is 3"},
+      {R"(,"bits":null)", "quantization_config.bits must be"},
+      {R"(,"group_size":16)", "group_size is 16"},
+      {R"(,"checkpoint_format":"marlin")", "checkpoint_format is \"marlin\""},
+      {R"(,"is_marlin_format":true)", "is_marlin_format"},
+      {R"(,"dynamic":{"+:.*":{"bits":8}})", "dynamic gives some layers other settings"},
+      {R"(,"checkpoint_format":"gptq_v2")", "l.qzeros holds the zero point 7"},
+      {R"(,"bits":8)", "l.qweight has shape [8, 8]"},
+      {R"(,"group_size":-1)", "l.scales has shape [2, 8]"},
+      {R"(,"group_size":128)", "64 inputs in groups of 128"},
+      {awq, "l.qweight has shape [8, 8], but config.json implies [64, 1]"},
+      {awq + R"(,"version":"gemv")", "version is \"gemv\""},
+      {awq + R"(,"bits":8)", "bits must be 4"},
+      {awq + R"(,"zero_point":false)", "zero_point is false"}};
+  for (const auto& refused : cases) {
+    EXPECT_TRUE(IsRefused([&] { Read(refused.first); }, refused.second));
+  }
+  EXPECT_TRUE(IsRefused([&] { Read("", 12); }, "12 outputs, which do not fill whole words"));
 }
 
 TEST(Quantize, EveryWeightIsWithinHalfAStep) {

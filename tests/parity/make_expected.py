@@ -1,10 +1,10 @@
 """Writes what transformers computes in float32, for the tests of this folder to compare with.
 
-    make_expected.py seeded                  expected/seeded/*.json
+    make_expected.py seeded [NAME...]        expected/seeded/*.json
     make_expected.py real MODEL OUT.json     a real model's log-probabilities of text.txt
     make_expected.py cut MODEL FOLDER        its first layers as a small model, with expected.json
 
-Needs torch, transformers and, for `seeded`, compressed-tensors.
+Needs torch, transformers and, for `seeded`, compressed-tensors and what packers.py names.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packers import unpack
 from safetensors.torch import load_file, save_file
 from seeded_models import MODELS, VOCAB_SIZE, Json, fill, hashes, make_recipes
 from tokenizers import Tokenizer
@@ -90,15 +91,27 @@ def write_model(folder: Path, config: Json, tensors: dict[str, torch.Tensor]) ->
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def make_seeded() -> None:
+def write_seeded(folder: Path, config: Json, tensors: dict[str, torch.Tensor]) -> None:
+    """transformers cannot run AWQ or GPTQ in float32, so it gets what their makers unpack."""
+    settings = config.get("quantization_config", {})
+    if settings.get("quant_method") in ("awq", "gptq"):
+        config = {key: value for key, value in config.items() if key != "quantization_config"}
+        for layer in [name.removesuffix("qweight") for name in tensors if "qweight" in name]:
+            state = {part: tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales")}
+            tensors[layer + "weight"] = unpack(settings, state)
+    write_model(folder, config, tensors)
+
+
+def make_seeded(names: list[str]) -> None:
     # No token comes twice, which lets a test steer generation along any part of the text.
     tokens = hashes(1000, VOCAB_SIZE).argsort()[:SEEDED_TEXT_LENGTH].tolist()
-    for name, seeded in MODELS.items():
+    for name in names:
+        seeded = MODELS[name]
         recipes = make_recipes(seeded.config)
         expected = {"config": seeded.config, "recipes": recipes, "tokens": tokens}
         with tempfile.TemporaryDirectory() as folder:
             tensors = {recipe["name"]: fill(recipe, seed) for seed, recipe in enumerate(recipes)}
-            write_model(Path(folder), seeded.config, tensors)
+            write_seeded(Path(folder), seeded.config, tensors)
             for quantization in seeded.quantizations:
                 model = load_reference(Path(folder), quantization)
                 expected[quantization] = {
@@ -141,7 +154,7 @@ def make_cut(model_folder: Path, folder: Path, num_layers: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes the expected outputs of the parity tests.")
     modes = parser.add_subparsers(dest="mode", required=True)
-    modes.add_parser("seeded")
+    modes.add_parser("seeded").add_argument("names", nargs="*", default=list(MODELS))
     real, cut = modes.add_parser("real"), modes.add_parser("cut")
     for mode in (real, cut):
         mode.add_argument("model", type=Path)
@@ -151,7 +164,7 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     if args.mode == "seeded":
-        make_seeded()
+        make_seeded(args.names)
     elif args.mode == "real":
         write_scores(args.model, tokenize_text(args.model), args.out)
     else:

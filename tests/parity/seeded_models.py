@@ -136,6 +136,22 @@ MODELS = {
     "qwen2_packed_channels": model(
         "qwen2", (160, 224), (2, 2, 64), "none", quantization_config=compressed(8, None, False)
     ),
+    "qwen3_packed_awq": model(
+        "qwen3",
+        (128, 256),
+        (2, 1, 128),
+        "none",
+        torch_dtype="float16",
+        quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128},
+    ),
+    "qwen2_packed_gptq": model(
+        "qwen2",
+        (128, 192),
+        (2, 1, 64),
+        "none",
+        torch_dtype="float16",
+        quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True},
+    ),
 }
 
 
@@ -169,6 +185,22 @@ def packed_recipes(layer: str, dtype: str, shape: list[int], limit: float, how: 
     return recipes
 
 
+def transposed_recipes(layer: str, shape: list[int], limit: float, how: Json) -> list[Json]:
+    """AWQ, or symmetric GPTQ of version 1, in 4 bits."""
+    rows, cols = shape
+    groups = cols // how["group_size"]
+    if how["quant_method"] == "awq":
+        levels, zeros = [cols, rows // 8], {"mask": 0x33333333, "base": 0x66666666}
+    else:
+        levels, zeros = [cols // 8, rows], {"mask": 0, "base": 0x77777777}
+    words = {"dtype": "I32", "mask": 0xFFFFFFFF, "base": 0}
+    return [
+        {"name": f"{layer}.qweight", "shape": levels} | words,
+        {"name": f"{layer}.qzeros", "shape": [groups, rows // 8]} | words | zeros,
+        float_recipe(f"{layer}.scales", "F16", [groups, rows], limit / 8, limit / 24),
+    ]
+
+
 def parameter_recipes(config: Json, name: str, shape: list[int]) -> list[Json]:
     dtype = DTYPES[config["torch_dtype"]]
     if name.endswith(".bias"):
@@ -185,8 +217,11 @@ def parameter_recipes(config: Json, name: str, shape: list[int]) -> list[Json]:
         limit *= QUERY_KEY_GAIN
     if "quantization_config" not in config:
         return [float_recipe(name, dtype, shape, 0, limit)]
-    how = config["quantization_config"]["config_groups"]["group_0"]["weights"]
-    return packed_recipes(name.removesuffix(".weight"), dtype, shape, limit, how)
+    layer, settings = name.removesuffix(".weight"), config["quantization_config"]
+    if settings["quant_method"] != "compressed-tensors":
+        return transposed_recipes(layer, shape, limit, settings)
+    how = settings["config_groups"]["group_0"]["weights"]
+    return packed_recipes(layer, dtype, shape, limit, how)
 
 
 def make_recipes(config: Json) -> list[Json]:

@@ -48,7 +48,9 @@ std::vector<SeededCase> AllSeededCases() {
           {"qwen3", "int4"},
           {"llama3_packed_zero_points", "none"},
           {"qwen3_packed_symmetric", "none"},
-          {"qwen2_packed_channels", "none"}};
+          {"qwen2_packed_channels", "none"},
+          {"qwen3_packed_awq", "none"},
+          {"qwen2_packed_gptq", "none"}};
 }
 
 // Reads text[0, begin) and generates text[begin, end): the biases rank those tokens in order, and
