@@ -17,6 +17,7 @@ WEIGHTS = random.Random(0).randbytes(300_000)
 NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b'{"model": {}}',
+    "quantize_config.json": b'{"bits": 4}',
     "chat_template.jinja": b"",
     "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     "model.safetensors": WEIGHTS,
@@ -136,8 +137,9 @@ def test_we_read_the_cache_of_huggingface_hub(hub, client):
     assert client.resolve(HF_HUB_OFFLINE=1) == Path(path).parent
     assert hub.requests == []
     assert contents(client.resolve()) == NEEDED
-    # Of the two templates that were lacking, the other is empty.
-    assert [each.name for each in hub.downloads()] == ["additional_chat_templates/tool_use.jinja"]
+    # The third file that was lacking is empty.
+    lacking = ["quantize_config.json", "additional_chat_templates/tool_use.jinja"]
+    assert [each.name for each in hub.downloads()] == lacking
 
 
 def test_follows_a_branch_but_keeps_the_old_commit_until_the_new_is_whole(hub, client):

@@ -23,9 +23,9 @@ constexpr const char* kHubConfig = "config.json";
 constexpr const char* kHubTokenizer = "tokenizer.json";
 constexpr const char* kHubWeights = "model.safetensors";
 constexpr const char* kHubShardIndex = "model.safetensors.index.json";
-constexpr std::array kHubOptionalFiles = {"generation_config.json", "tokenizer_config.json",
-                                          "special_tokens_map.json", "chat_template.jinja",
-                                          "additional_chat_templates/tool_use.jinja"};
+constexpr std::array kHubOptionalFiles = {
+    "generation_config.json",  "quantize_config.json", "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja",  "additional_chat_templates/tool_use.jinja"};
 
 std::set<std::string> ReadShardNames(const std::filesystem::path& index_path) {
   const nlohmann::json index = ReadJsonFile(index_path);
