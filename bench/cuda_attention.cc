@@ -25,7 +25,7 @@ class ColdLayers {
  public:
   explicit ColdLayers(const AttentionCase& data)
       : params_(data.params()),
-        elements_(data.CacheElements()),
+        elements_(data.CacheWords()),
         count_(kColdBytes / (elements_ * sizeof(uint16_t)) + 2),
         caches_(MakeDeviceArray<uint16_t>(count_ * elements_)) {
     for (int layer = 0; layer < count_; ++layer) {
@@ -54,7 +54,7 @@ class ColdLayers {
 
 class Bench {
  public:
-  explicit Bench(std::string filter) : filter_(std::move(filter)) {
+  Bench(std::string filter, bool fp8_cache) : filter_(std::move(filter)), fp8_cache_(fp8_cache) {
     queues_.push_back(MakeQueue(stream_.get()));
     if (queues_[0].arch != Arch::kPortable) {
       queues_.push_back({stream_.get(), Arch::kPortable, queues_[0].num_sms});
@@ -64,12 +64,12 @@ class Bench {
   void Decode(const std::string& name, const AttentionShape& shape,
               const std::vector<ChunkSize>& sizes) const {
     if (!Begin("decode " + name)) return;
-    AttentionCase data(shape, DType::kF16, sizes);
+    AttentionCase data(shape, DType::kF16, sizes, fp8_cache_);
     const AttentionCase::Answer answer = data.SolveSome(3);
     const ColdLayers layers(data);
     double bytes = 0;
     for (const ChunkSize& size : sizes)
-      bytes += 4.0 * size.keys * shape.num_kv_heads * shape.head_dim;
+      bytes += (fp8_cache_ ? 2.0 : 4.0) * size.keys * shape.num_kv_heads * shape.head_dim;
     for (const Queue& queue : queues_) {
       const auto workspace = MakeDeviceArray<char>(DecodeWorkspaceBytes(queue));
       const auto launch = [&](const AttentionParams& params) {
@@ -87,7 +87,7 @@ class Bench {
   void Prefill(const std::string& name, const AttentionShape& shape,
                const std::vector<ChunkSize>& sizes) const {
     if (!Begin("prefill " + name)) return;
-    AttentionCase data(shape, DType::kF16, sizes);
+    AttentionCase data(shape, DType::kF16, sizes, fp8_cache_);
     const AttentionCase::Answer answer = data.SolveSome(6);
     const ColdLayers layers(data);
     const std::vector<PrefillTile> plan = PlanPrefill(shape, data.chunks());
@@ -128,10 +128,11 @@ class Bench {
   }
 
  private:
-  bool Begin(const std::string& name) const {
+  bool Begin(std::string name) const {
+    if (fp8_cache_) name = "fp8 " + name;
     if (name.find(filter_) == std::string::npos) return false;
     std::fflush(stdout);
-    std::printf("%-36s", name.c_str());
+    std::printf("%-40s", name.c_str());
     return true;
   }
 
@@ -142,6 +143,7 @@ class Bench {
   }
 
   std::string filter_;
+  bool fp8_cache_;
   Stream stream_ = MakeStream();
   std::vector<Queue> queues_;
 };
@@ -191,11 +193,14 @@ void RunSampling(const Bench& bench) {
 }  // namespace nibble::cuda
 
 int main(int argc, char** argv) try {
-  const nibble::cuda::Bench bench(argc > 1 ? argv[1] : "");
+  const std::string filter = argc > 1 ? argv[1] : "";
   const nibble::AttentionShape llama = nibble::cuda::ShapeOf(32, 8, 128);
-  nibble::cuda::RunDecode(bench, llama);
-  nibble::cuda::RunPrefill(bench, llama);
-  nibble::cuda::RunSampling(bench);
+  for (const bool fp8_cache : {false, true}) {
+    const nibble::cuda::Bench bench(filter, fp8_cache);
+    nibble::cuda::RunDecode(bench, llama);
+    nibble::cuda::RunPrefill(bench, llama);
+    if (!fp8_cache) nibble::cuda::RunSampling(bench);
+  }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "failed: %s\n", error.what());
   return 1;

@@ -27,6 +27,10 @@ std::unique_ptr<Backend> MakeBackend(const Program& program, const BackendOption
     if (!obstacle) return MakeCudaBackend(program, options);
 #endif
   }
+  if (options.fp8_kv_cache) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "--kv-cache-dtype fp8 needs a GPU, and the model would run on the CPU");
+  }
   return MakeCpuBackend(program, options);
 }
 

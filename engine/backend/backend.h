@@ -20,6 +20,7 @@ enum class Device { kAuto, kCpu, kCuda };
 struct BackendOptions {
   Device device = Device::kAuto;
   std::optional<DType> dtype;  // Of activations and the KV cache on a GPU.
+  bool fp8_kv_cache = false;   // Keys and values in 8 bits instead; needs a GPU.
   int threads = 0;
   int max_context = 0;  // Required: the longest sequence wanted.
   int max_sequences = 0;

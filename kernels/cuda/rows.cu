@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kRowThreads) HeadNormKernel(const HeadNormPara
     const Octet gain = Octet::Load((head < p.out.num_heads ? p.query_gain : p.key_gain) + dim);
     sums = (sums * factor * gain).Turned(place.LoadTurns<8>(p.out, row));
   }
-  if (T* to = place.Address<T>(p.out, row, p.out.slots[row])) sums.StoreAs(to);
+  if (void* to = place.Address<T>(p.out, row, p.out.slots[row])) place.Store<T>(p.out, sums, to);
 }
 
 // A thread moves the same 16 bytes of each row in turn, so no row is overwritten before it has

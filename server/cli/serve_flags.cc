@@ -88,6 +88,9 @@ void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
              {"float16", DType::kF16},
              {"bfloat16", DType::kBF16}},
             "Of activations and the KV cache on a GPU");
+  AddChoice(command, "--kv-cache-dtype", backend.fp8_kv_cache,
+            {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}},
+            "On a GPU, fp8 holds twice the tokens, less exactly; auto is --dtype");
   AddNumber(command, "--threads", backend.threads, 1, 1024,
             "CPU threads; by default, the cores that the process may use");
   AddNumber(command, "--kv-cache-tokens", backend.kv_cache_tokens, 1, kMaxCount,

@@ -6,10 +6,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/fp8.h"
 #include "kernels/reference/attention.h"
+#include "tests/cuda/fp8_oracle.h"
 #include "tests/support/compare.h"
 #include "tests/support/random.h"
 
@@ -23,8 +26,8 @@ struct ChunkSize {
 class AttentionCase {
  public:
   AttentionCase(const AttentionShape& shape, DType dtype, const std::vector<ChunkSize>& sizes,
-                bool alibi = false)
-      : params_{.shape = shape, .dtype = dtype} {
+                bool fp8_cache, bool alibi = false)
+      : params_{.shape = shape, .dtype = dtype, .fp8_cache = fp8_cache} {
     int num_pages = 0;
     for (const auto [rows, keys] : sizes) {
       chunks_.push_back({num_rows_, rows, keys, num_pages});
@@ -33,6 +36,9 @@ class AttentionCase {
     }
     test::Random random(num_rows_ + num_pages);
     pool_ = random.Normals(kPoolSize + shape.num_kv_heads * shape.head_dim, 1, dtype);
+    if (fp8_cache) {
+      for (float& value : pool_) value = Fp8ToFloat(FloatToFp8(value));
+    }
     // Scores that spread this widely make a lost key, or one too many, show in the result.
     queries_ = random.Normals(static_cast<size_t>(num_rows_) * Cols(), 2, dtype);
     if (alibi) slopes_ = reference::AlibiSlopes(shape.num_heads);
@@ -56,7 +62,8 @@ class AttentionCase {
   const AttentionParams& params() const { return params_; }
   const std::vector<AttentionChunk>& chunks() const { return chunks_; }
   const AttentionChunk* device_chunks() const { return device_chunks_.get(); }
-  size_t CacheElements() const { return tables_.size() * Layout().PageElements(); }
+  // In units of 16 bits, whatever its elements.
+  size_t CacheWords() const { return tables_.size() * Layout().PageBytes() / 2; }
 
   std::vector<uint16_t> CacheBeforeTheStep() const { return FillCache(false); }
 
@@ -112,17 +119,29 @@ class AttentionCase {
   }
 
  private:
-  static constexpr uint16_t kPoison = 0xFFFF;  // A NaN in both types.
+  static constexpr uint16_t kPoison = 0xFFFF;  // NaN in every type.
   static constexpr int kPoolSize = 200003;
 
   int Cols() const { return params_.shape.num_heads * params_.shape.head_dim; }
   size_t OutputSize() const { return params_.output.Size(num_rows_); }
-  KvCache Layout() const { return {nullptr, params_.shape.num_kv_heads, params_.shape.head_dim}; }
+  KvCache Layout() const {
+    return {nullptr, params_.shape.num_kv_heads, params_.shape.head_dim, params_.fp8_cache};
+  }
 
   std::vector<uint16_t> Narrowed(const std::vector<float>& values) const {
     std::vector<uint16_t> bits(values.size());
     for (size_t i = 0; i < bits.size(); ++i) StoreAs(params_.dtype, bits.data(), i, values[i]);
     return bits;
+  }
+
+  std::vector<uint8_t> PoolAsCached() const {
+    std::vector<uint8_t> bytes(pool_.size() * Layout().ElementBytes());
+    if (params_.fp8_cache) {
+      std::transform(pool_.begin(), pool_.end(), bytes.begin(), FloatToFp8);
+    } else {
+      std::memcpy(bytes.data(), Narrowed(pool_).data(), bytes.size());
+    }
+    return bytes;
   }
 
   // Each token's keys, and its values, are a run of the pool, which makes large caches cheap.
@@ -145,19 +164,20 @@ class AttentionCase {
 
   std::vector<uint16_t> FillCache(bool with_own_rows) const {
     const KvCache layout = Layout();
-    const std::vector<uint16_t> pool = Narrowed(pool_);
-    std::vector<uint16_t> cache(CacheElements(), kPoison);
+    const int size = layout.ElementBytes();
+    const std::vector<uint8_t> pool = PoolAsCached();
+    std::vector<uint16_t> cache(CacheWords(), kPoison);
     for (const AttentionChunk& chunk : chunks_) {
       const int32_t* table = tables_.data() + chunk.first_table_entry;
       const int end = chunk.num_keys - (with_own_rows ? 0 : chunk.num_rows);
       for (int key = FirstKeySeen(chunk); key < end; ++key) {
         for (const KvPart part : {KvPart::kKeys, KvPart::kValues}) {
-          const uint16_t* from = &pool[RunOf(chunk, key, part)];
+          const uint8_t* from = &pool[RunOf(chunk, key, part) * size];
           for (int head = 0; head < layout.num_kv_heads; ++head) {
-            for (int dim = 0; dim < layout.head_dim; dim += 8, from += 8) {
+            for (int dim = 0; dim < layout.head_dim; dim += 8, from += 8 * size) {
               const size_t at =
                   layout.Index(table[key / kPageSize], head, part, key % kPageSize, dim);
-              std::copy_n(from, 8, &cache[at]);
+              std::memcpy(&cache[at * size / 2], from, 8 * size);
             }
           }
         }

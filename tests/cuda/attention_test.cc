@@ -12,13 +12,15 @@
 namespace nibble::cuda {
 namespace {
 
-TEST(KvCacheTest, EveryElementHasItsOwnPlaceAndRunsOfEightAreContiguous) {
+class KvCacheTest : public testing::TestWithParam<bool> {};
+
+TEST_P(KvCacheTest, EveryElementHasItsOwnPlaceAndRunsOfEightAreContiguous) {
   for (const int head_dim : {64, 96, 128, 256}) {
     std::set<int> places;
     for (int token = 0; token < kPageSize; ++token) {
       for (int dim = 0; dim < head_dim; ++dim) {
-        const int place = KvTileIndex(head_dim, token, dim);
-        ASSERT_EQ(place, KvTileIndex(head_dim, token, dim / 8 * 8) + dim % 8);
+        const int place = KvTileIndex(head_dim, token, dim, GetParam());
+        ASSERT_EQ(place, KvTileIndex(head_dim, token, dim / 8 * 8, GetParam()) + dim % 8);
         ASSERT_EQ(place / (8 * head_dim), token / 8);
         places.insert(place);
       }
@@ -48,7 +50,8 @@ TEST(AttentionPlanTest, NamesWhatItCannotServe) {
   EXPECT_THAT([] { CheckAttentionShape({8, 8, 64, 0.F}); }, refusal("positive scale"));
 }
 
-class GpuAttentionTest : public GpuTest {
+// The parameter says whether the cache is of fp8.
+class GpuAttentionTest : public GpuTest, public testing::WithParamInterface<bool> {
  protected:
   // Also with few SMs, which gives each block many strips or tiles.
   std::vector<Queue> QueuesOfTwoSizes() const {
@@ -59,7 +62,7 @@ class GpuAttentionTest : public GpuTest {
 
   void CheckBothLaunches(const AttentionShape& shape, DType dtype,
                          const std::vector<ChunkSize>& sizes, bool alibi = false) const {
-    AttentionCase data(shape, dtype, sizes, alibi);
+    AttentionCase data(shape, dtype, sizes, GetParam(), alibi);
     const AttentionCase::Answer answer = data.Solve(data.chunks());
     const std::vector<PrefillTile> plan = PlanPrefill(shape, data.chunks());
     const DeviceArray<PrefillTile> tiles = Upload(plan);
@@ -81,7 +84,7 @@ class GpuAttentionTest : public GpuTest {
   }
 };
 
-TEST_F(GpuAttentionTest, EveryHeadSizeAndType) {
+TEST_P(GpuAttentionTest, EveryHeadSizeAndType) {
   for (const int head_dim : {64, 96, 128, 256}) {
     for (const DType dtype : {DType::kF16, DType::kBF16}) {
       CheckBothLaunches(ShapeOf(4, 2, head_dim), dtype, {{1, 700}, {5, 66}, {70, 270}});
@@ -89,14 +92,14 @@ TEST_F(GpuAttentionTest, EveryHeadSizeAndType) {
   }
 }
 
-TEST_F(GpuAttentionTest, EveryGroupSize) {
+TEST_P(GpuAttentionTest, EveryGroupSize) {
   for (const int group : {1, 3, 4, 7, 8, 16, 20}) {
     CheckBothLaunches(ShapeOf(2 * group, 2, group % 2 == 0 ? 64 : 128), DType::kF16,
                       {{1, 333}, {2, 2}, {8, 131}, {37, 37}});
   }
 }
 
-TEST_F(GpuAttentionTest, LengthsAroundEveryTile) {
+TEST_P(GpuAttentionTest, LengthsAroundEveryTile) {
   std::vector<ChunkSize> sizes;
   for (const int tile : {1, 16, 32, 64, 128, 256}) {
     for (const int length : {tile - 1, tile, tile + 1}) {
@@ -108,7 +111,7 @@ TEST_F(GpuAttentionTest, LengthsAroundEveryTile) {
   CheckBothLaunches(ShapeOf(2, 1, 128), DType::kF16, sizes);
 }
 
-TEST_F(GpuAttentionTest, OneLongSequenceAmongShortOnesAndPadding) {
+TEST_P(GpuAttentionTest, OneLongSequenceAmongShortOnesAndPadding) {
   std::vector<ChunkSize> sizes(100);
   for (int i = 0; i < 90; i += 2) sizes[i] = {1, 1 + 3 * i};
   sizes[71] = {3, 20000};
@@ -116,7 +119,7 @@ TEST_F(GpuAttentionTest, OneLongSequenceAmongShortOnesAndPadding) {
   CheckBothLaunches(ShapeOf(3, 1, 96), DType::kF16, {{1, 132 * kPageSize}});
 }
 
-TEST_F(GpuAttentionTest, SlidingWindows) {
+TEST_P(GpuAttentionTest, SlidingWindows) {
   for (const int window : {1, 17, 64, 65, 300}) {
     for (const int head_dim : {64, 128}) {
       CheckBothLaunches(ShapeOf(2, 1, head_dim, window), DType::kF16,
@@ -126,19 +129,19 @@ TEST_F(GpuAttentionTest, SlidingWindows) {
   CheckBothLaunches(ShapeOf(2, 1, 256, 100), DType::kBF16, {{1, 1000}, {70, 500}});
 }
 
-TEST_F(GpuAttentionTest, NotCausal) {
+TEST_P(GpuAttentionTest, NotCausal) {
   for (const int window : {0, 50}) {
     CheckBothLaunches(ShapeOf(2, 2, 64, window, false), DType::kF16, {{4, 90}, {290, 290}});
   }
 }
 
-TEST_F(GpuAttentionTest, Alibi) {
+TEST_P(GpuAttentionTest, Alibi) {
   const std::vector<ChunkSize> sizes = {{1, 2000}, {6, 130}, {50, 400}};
   CheckBothLaunches(ShapeOf(6, 2, 128), DType::kF16, sizes, true);
   CheckBothLaunches(ShapeOf(6, 6, 64, 100, false), DType::kF16, sizes, true);
 }
 
-TEST_F(GpuAttentionTest, RandomBatches) {
+TEST_P(GpuAttentionTest, RandomBatches) {
   test::Random random(7);
   for (int round = 0; round < 20; ++round) {
     std::vector<ChunkSize> sizes(random.Int(1, round % 2 == 0 ? 5 : 80));
@@ -151,8 +154,9 @@ TEST_F(GpuAttentionTest, RandomBatches) {
   }
 }
 
-TEST_F(GpuAttentionTest, WaitsForWhatThePrecedingKernelWrites) {
-  AttentionCase data(ShapeOf(4, 1, 128), DType::kF16, {{1, 300}, {8, 132}, {1, 1}, {40, 70}});
+TEST_P(GpuAttentionTest, WaitsForWhatThePrecedingKernelWrites) {
+  AttentionCase data(ShapeOf(4, 1, 128), DType::kF16, {{1, 300}, {8, 132}, {1, 1}, {40, 70}},
+                     GetParam());
   const AttentionCase::Answer answer = data.Solve(data.chunks());
   const std::vector<PrefillTile> plan = PlanPrefill(data.params().shape, data.chunks());
   const DeviceArray<PrefillTile> tiles = Upload(plan);
@@ -163,8 +167,7 @@ TEST_F(GpuAttentionTest, WaitsForWhatThePrecedingKernelWrites) {
       const DeviceArray<uint16_t> cache = Upload(data.CacheBeforeTheStep());
       const auto queries = MakeDeviceArray<uint16_t>(query_elements, 0xFF);
       AttentionParams params = data.params();
-      LateCopy(queue, cache.get(), static_cast<const uint16_t*>(params.cache),
-               data.CacheElements());
+      LateCopy(queue, cache.get(), static_cast<const uint16_t*>(params.cache), data.CacheWords());
       LateCopy(queue, queries.get(), static_cast<const uint16_t*>(params.queries), query_elements);
       params.cache = cache.get();
       params.queries = queries.get();
@@ -178,8 +181,9 @@ TEST_F(GpuAttentionTest, WaitsForWhatThePrecedingKernelWrites) {
   }
 }
 
-TEST_F(GpuAttentionTest, ACapturedDecodeServesOtherChunks) {
-  AttentionCase data(ShapeOf(8, 2, 128), DType::kF16, {{1, 5}, {1, 3000}, {8, 700}, {2, 64}});
+TEST_P(GpuAttentionTest, ACapturedDecodeServesOtherChunks) {
+  AttentionCase data(ShapeOf(8, 2, 128), DType::kF16, {{1, 5}, {1, 3000}, {8, 700}, {2, 64}},
+                     GetParam());
   const std::vector<AttentionChunk>& all = data.chunks();
   const std::vector<std::vector<AttentionChunk>> steps = {
       {all[0], {}, {}}, {all[1], all[2], all[3]}, {{}, {}, {}}, {all[2], {}, all[0]}};
@@ -201,6 +205,13 @@ TEST_F(GpuAttentionTest, ACapturedDecodeServesOtherChunks) {
     EXPECT_EQ(std::count(left.begin(), left.end(), 0), std::ssize(left));
   }
 }
+
+const char* CacheName(const testing::TestParamInfo<bool>& info) {
+  return info.param ? "fp8" : "plain";
+}
+
+INSTANTIATE_TEST_SUITE_P(, KvCacheTest, testing::Bool(), CacheName);
+INSTANTIATE_TEST_SUITE_P(, GpuAttentionTest, testing::Bool(), CacheName);
 
 }  // namespace
 }  // namespace nibble::cuda

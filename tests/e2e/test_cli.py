@@ -181,6 +181,12 @@ def test_a_context_that_cannot_be_had_is_refused_with_both_numbers(model_dir, as
     assert re.search(rf"--max-model-len is {asked}\b.* {limit} tokens", error_of(result, 1))
 
 
+@pytest.mark.parametrize("word", ["fp8", "fp8_e4m3"])
+def test_an_fp8_cache_is_refused_on_the_cpu(model_dir, word):
+    result = nibble("serve", model_dir, *SMALL, "--kv-cache-dtype", word)
+    assert "--kv-cache-dtype fp8 needs a GPU" in error_of(result, 1)
+
+
 def test_the_context_shrinks_to_fit_and_the_logged_curl_line_works(model_dir):
     name = """it's "$(a)" `model`"""
     key = {"NIBBLE_API_KEY": "hunter2"}

@@ -90,7 +90,7 @@ class CudaBackend : public Backend {
       : queue_(ChooseQueue(stream_.get(), options)),
         type_(ChooseType(program, options)),
         info_(ChooseLimits(options)),
-        model_(program, queue_, type_, info_,
+        model_(program, queue_, type_, options.fp8_kv_cache, info_,
                options.threads > 0 ? options.threads
                                    : std::clamp<int>(std::thread::hardware_concurrency(), 1, 16)),
         sampler_(queue_,
@@ -104,6 +104,7 @@ class CudaBackend : public Backend {
     cudaDeviceProp properties = {};
     Check(cudaGetDeviceProperties(&properties, 0), "describing the device");
     info_.device = std::string(properties.name) + (type_ == DType::kF16 ? ", fp16" : ", bf16") +
+                   (options.fp8_kv_cache ? ", fp8 KV cache" : "") +
                    (queue_.arch == Arch::kHopper ? ", Hopper kernels" : ", portable kernels");
     info_.weight_bytes = model_.weight_bytes();
     info_.cost = PredictCost(program, queue_, info_.weight_bytes);

@@ -67,11 +67,12 @@ const float* DeviceModel::Constant(const std::vector<float>& values) {
   return device;
 }
 
-DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
+DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type, bool fp8_cache,
                          const BackendInfo& limits, int num_threads)
     : program_(&program),
       queue_(queue),
       type_(type),
+      fp8_cache_(fp8_cache),
       max_rows_(limits.max_step_tokens),
       max_logit_rows_(limits.max_logit_rows) {
   CheckWidths(program);
@@ -99,7 +100,7 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
 
 size_t DeviceModel::PageBytes() const {
   size_t bytes = 0;
-  for (const KvCache& cache : caches_) bytes += cache.PageElements() * SizeOf(type_);
+  for (const KvCache& cache : caches_) bytes += cache.PageBytes();
   return bytes;
 }
 
@@ -107,7 +108,7 @@ void DeviceModel::AllocateCache(int num_pages) {
   auto* next = Allocate<uint8_t>(PageBytes() * num_pages);
   for (KvCache& cache : caches_) {
     cache.data = next;
-    next += cache.PageElements() * SizeOf(type_) * num_pages;
+    next += cache.PageBytes() * num_pages;
   }
 }
 
@@ -129,13 +130,16 @@ void DeviceModel::Lower(const AttentionStage& stage) {
   const AttentionOp& op = *stage.attention;
   CheckAttentionShape(op.shape);
   const KvCache* cache =
-      &caches_.emplace_back(KvCache{nullptr, op.shape.num_kv_heads, op.shape.head_dim});
+      &caches_.emplace_back(KvCache{nullptr, op.shape.num_kv_heads, op.shape.head_dim, fp8_cache_});
   void* queries = BufferFor<uint16_t>(
       op.queries, static_cast<size_t>(max_rows_) * program_->value_widths[op.queries]);
   LowerProjection(stage, *cache, queries);
 
-  AttentionParams params = {
-      .shape = op.shape, .dtype = type_, .queries = queries, .output = WritePlain(op.out)};
+  AttentionParams params = {.shape = op.shape,
+                            .dtype = type_,
+                            .fp8_cache = fp8_cache_,
+                            .queries = queries,
+                            .output = WritePlain(op.out)};
   launches_.emplace_back(
       [this, params, cache, group = op.cache_group](const StepInputs& step) mutable {
         params.cache = cache->data;

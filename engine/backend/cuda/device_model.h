@@ -17,8 +17,8 @@ namespace nibble::cuda {
 class DeviceModel {
  public:
   // Allocates everything but the KV cache, and uploads the weights. Of `limits` it reads the rows.
-  DeviceModel(const Program& program, const Queue& queue, DType type, const BackendInfo& limits,
-              int num_threads);
+  DeviceModel(const Program& program, const Queue& queue, DType type, bool fp8_cache,
+              const BackendInfo& limits, int num_threads);
   DeviceModel(const DeviceModel&) = delete;
   DeviceModel& operator=(const DeviceModel&) = delete;
 
@@ -72,6 +72,7 @@ class DeviceModel {
   const Program* program_;  // Only while lowering.
   Queue queue_;
   DType type_;
+  bool fp8_cache_;
   int max_rows_;
   int max_logit_rows_;
   std::vector<std::function<void(const StepInputs&)>> launches_;

@@ -22,7 +22,8 @@ constexpr int kMaxDecodeRows = 8;
 // queries and, for each chunk, the keys and values of that chunk's own rows.
 struct AttentionParams {
   AttentionShape shape;
-  DType dtype = DType::kF16;             // Of queries, cache and output: kF16 or kBF16.
+  DType dtype = DType::kF16;             // Of queries and output: kF16 or kBF16.
+  bool fp8_cache = false;                // Otherwise the cache is of that type too.
   const void* queries = nullptr;         // [row][head][dim], aligned to 16 bytes.
   const void* cache = nullptr;           // Laid out as KvCache says.
   const int32_t* page_tables = nullptr;  // Pages of kPageSize tokens.

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/attention/fp8.cuh"
 #include "kernels/cuda/ptx.cuh"
 
 namespace nibble::cuda {
@@ -124,11 +125,17 @@ struct Queries {
   }
 };
 
-template <int kDim>
-__device__ inline const uint16_t* PageTile(const AttentionProblem& problem, int page, int kv_head,
-                                           KvPart part) {
+// The bits of a cache element, `Kv` in templates, are uint16_t or this.
+using Fp8 = uint8_t;
+
+template <typename Kv>
+constexpr bool kIsFp8 = std::is_same_v<Kv, Fp8>;
+
+template <int kDim, typename Kv = uint16_t>
+__device__ inline const Kv* PageTile(const AttentionProblem& problem, int page, int kv_head,
+                                     KvPart part) {
   const KvCache layout = {nullptr, problem.shape.num_kv_heads, kDim};
-  return static_cast<const uint16_t*>(problem.cache) + layout.TileStart(page, kv_head, part);
+  return static_cast<const Kv*>(problem.cache) + layout.TileStart(page, kv_head, part);
 }
 
 // kThreads threads copy the tile of kTokens keys or values that starts at `first_key`. Those
@@ -144,6 +151,16 @@ __device__ inline void CopyTile(uint32_t to, const uint16_t* from, int thread, i
     const int key = first_key + piece / kDim * 8 + piece / (KvPanelDims(kDim) / 8) % 8;
     CopyAsync(to + piece * 16, from + piece * 8, key >= wanted.begin && key < wanted.end);
   }
+}
+
+// Expands one 16-byte piece of the fp8 tile `from` into its two places in the 16-bit tile `to`.
+template <typename T, int kDim>
+__device__ inline void ExpandPiece(uint16_t* to, const Fp8* from, unsigned piece) {
+  const uint4 bytes = reinterpret_cast<const uint4*>(from)[piece];
+  const int token = piece / (kDim / 2) * 8 + piece % 8;
+  const int at = KvTileIndex(kDim, token, piece % (kDim / 2) / 8 * 16);
+  *reinterpret_cast<uint4*>(to + at) = ExpandFp8Octet<T>(bytes.x, bytes.y);
+  *reinterpret_cast<uint4*>(to + (at ^ 8)) = ExpandFp8Octet<T>(bytes.z, bytes.w);
 }
 
 // The softmax of a warp's queries, over keys that come a tile at a time. Scores are dot products,

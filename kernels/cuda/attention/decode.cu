@@ -12,7 +12,6 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kDecodeWarps = kPageSize / kWarpKeys;
 constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
 
 // The work on a page shrinks less than its bytes do, so the narrowest heads need twice the warps.
@@ -30,7 +29,7 @@ template <int kDim>
 struct DecodeShared {
   // A warp's keys and values of one page. Once they are used, its sums fit there exactly.
   union Buffer {
-    uint16_t tiles[2][kWarpKeys * kDim];
+    uint16_t tiles[2][kWarpKeys<uint16_t> * kDim];
     float sums[kQueriesPerWarp][kDim];
   };
   // 64 KB an SM covers the latency of memory; a deeper ring measured no faster.
@@ -56,11 +55,11 @@ constexpr bool kHasBulkCopies = true;
 
 // A warp's buffers. Every stage is filled and awaited in turn; a null source leaves it as it is.
 // Bulk copies are 2% faster, mostly because they can be told to spare L2.
-template <int kDim>
+template <int kDim, typename Kv>
 class QuarterRing {
  public:
   static constexpr int kStages = DecodeShared<kDim>::kStages;
-  static constexpr int kTileBytes = kWarpKeys * kDim * 2;
+  static constexpr int kTileBytes = kWarpKeys<Kv> * kDim * sizeof(Kv);
 
   __device__ QuarterRing(DecodeShared<kDim>& shared, int warp, Arch arch)
       : shared_(shared), warp_(warp), bulk_(kHasBulkCopies && arch == Arch::kHopper) {
@@ -79,7 +78,7 @@ class QuarterRing {
   }
 
   // `keys` is the address of the quarter's keys; its values lie a page's keys further on.
-  __device__ void Fill(int stage, const uint16_t* keys) {
+  __device__ void Fill(int stage, const Kv* keys) {
     if (keys != nullptr) {
       Copy(Buffer(stage), keys, stage);
       pending_ |= 1 << stage;
@@ -113,7 +112,7 @@ class QuarterRing {
     return SharedAddress(&shared_.filled[stage][warp_]);
   }
 
-  __device__ void Copy(uint32_t to, const uint16_t* keys, int stage) const {
+  __device__ void Copy(uint32_t to, const Kv* keys, int stage) const {
     if (bulk_) {
       if (Lane() != 0) return;
       ArriveExpecting(Barrier(stage), 2 * kTileBytes);
@@ -122,11 +121,11 @@ class QuarterRing {
       return;
     }
     to += Lane() * 16;
-    keys += Lane() * 8;
+    keys += Lane() * (16 / sizeof(Kv));
 #pragma unroll
     for (int byte = 0; byte < kTileBytes; byte += kWarpSize * 16) {
-      CopyAsync(to + byte, keys + byte / 2);
-      CopyAsync(to + kTileBytes + byte, keys + kPageSize * kDim + byte / 2);
+      CopyAsync(to + byte, keys + byte / sizeof(Kv));
+      CopyAsync(to + kTileBytes + byte, keys + kPageSize * kDim + byte / sizeof(Kv));
     }
   }
 
@@ -139,10 +138,10 @@ class QuarterRing {
 };
 
 // Finds a warp's quarter of successive pages, up to slot `end`.
-template <int kDim>
+template <int kDim, typename Kv>
 class PageFinder {
  public:
-  __device__ PageFinder(const Cursor& cursor, int end) : cursor_(cursor), end_(end) {}
+  __device__ PageFinder(const Cursor<Kv>& cursor, int end) : cursor_(cursor), end_(end) {}
 
   // Whether the next quarter holds keys of this step's own rows.
   __device__ bool NextIsFresh() const {
@@ -151,14 +150,15 @@ class PageFinder {
   }
 
   // The address of the next quarter's keys, or null if none of them is wanted.
-  __device__ const uint16_t* Next(const AttentionProblem& problem) {
+  __device__ const Kv* Next(const AttentionProblem& problem) {
     if (Ended()) return nullptr;
-    const uint16_t* keys = nullptr;
+    const Kv* keys = nullptr;
     if (cursor_.HasKeySeen()) {
       const Queries& queries = cursor_.strip.queries;
       const unsigned key = cursor_.key;
       const int page = LookUp(problem, queries.chunk, key / kPageSize);
-      keys = PageTile<kDim>(problem, page, queries.kv_head, KvPart::kKeys) + key % kPageSize * kDim;
+      keys = PageTile<kDim, Kv>(problem, page, queries.kv_head, KvPart::kKeys) +
+             key % kPageSize * kDim;
     }
     cursor_.Skip(1);
     if (Ended() && cursor_.NextStripBegin() < end_) cursor_.NextStrip(problem);
@@ -181,17 +181,17 @@ class PageFinder {
     return __shfl_sync(kAllLanes, held_entry_, index % kWarpSize);
   }
 
-  Cursor cursor_;
+  Cursor<Kv> cursor_;
   int end_;
   const AttentionChunk* held_chunk_ = nullptr;
   int held_first_ = 0;
   int held_entry_ = 0;
 };
 
-// Stale values must become zeros, since a weight of zero would not cancel a NaN.
-template <typename T, int kDim>
-__device__ void AttendQuarter(const AttentionProblem& problem, const Cursor& cursor,
-                              uint32_t buffer, WarpAttention<T, kDim>& attention) {
+// Stale 16-bit values must become zeros, since a weight of zero would not cancel a NaN.
+template <typename T, int kDim, typename Kv>
+__device__ void AttendQuarter(const AttentionProblem& problem, const Cursor<Kv>& cursor,
+                              uint32_t buffer, WarpAttention<T, kDim, Kv>& attention) {
   const auto pair_mask = [&](int offset) {
     const unsigned at = cursor.key + Lane() % 4 * 2 + offset - cursor.keys.begin;
     const unsigned count = cursor.keys.end - cursor.keys.begin;
@@ -202,22 +202,22 @@ __device__ void AttendQuarter(const AttentionProblem& problem, const Cursor& cur
 #pragma unroll
     for (int i = 0; i < 4; ++i) fragment[i] &= masks[i % 2];
   };
-  attention.template Attend<kWarpKeys>(problem, buffer, buffer + QuarterRing<kDim>::kTileBytes,
-                                       cursor.key, true, clean);
+  attention.template Attend<kWarpKeys<Kv>>(
+      problem, buffer, buffer + QuarterRing<kDim, Kv>::kTileBytes, cursor.key, true, clean);
 }
 
 // Fills the ring while the preceding kernel runs, then waits for that kernel and loads the queries.
 // Buffers that hold this step's own keys are filled again, this time from L2.
-template <typename T, int kDim>
+template <typename T, int kDim, typename Kv>
 __device__ void StartStreaming(const AttentionProblem& problem, const Queries& queries,
-                               PageFinder<kDim>& finder, QuarterRing<kDim>& ring,
-                               WarpAttention<T, kDim>& attention) {
+                               PageFinder<kDim, Kv>& finder, QuarterRing<kDim, Kv>& ring,
+                               WarpAttention<T, kDim, Kv>& attention) {
   unsigned fresh_stages = 0;
   uint64_t source = 0;  // Lane i holds that of stage i.
 #pragma unroll 1
   for (int stage = 0; stage < ring.kStages; ++stage) {
     fresh_stages |= finder.NextIsFresh() << stage;
-    const uint16_t* keys = finder.Next(problem);
+    const Kv* keys = finder.Next(problem);
     ring.Fill(stage, keys);
     if (Lane() == stage) source = reinterpret_cast<uint64_t>(keys);
   }
@@ -230,7 +230,7 @@ __device__ void StartStreaming(const AttentionProblem& problem, const Queries& q
   attention.LoadQueries(inputs);
   for (unsigned left = fresh_stages; left != 0; left &= left - 1) {
     const int stage = __ffs(left) - 1;
-    ring.Fill(stage, reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, source, stage)));
+    ring.Fill(stage, reinterpret_cast<const Kv*>(__shfl_sync(kAllLanes, source, stage)));
   }
 }
 
@@ -250,9 +250,9 @@ __device__ void* OutputOf(const AttentionProblem& problem, const Queries& querie
 
 // Merges the block's warps through the buffers of `stage`. The result goes to `mail`, or, if that
 // is null because the strip is the block's alone, to the output.
-template <typename T, int kDim>
+template <typename T, int kDim, typename Kv>
 __device__ void MergeWarps(const AttentionProblem& problem, const Strip& strip,
-                           const WarpAttention<T, kDim>& attention, DecodeShared<kDim>& shared,
+                           const WarpAttention<T, kDim, Kv>& attention, DecodeShared<kDim>& shared,
                            int stage, int warp, Mailbox* mail) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -264,9 +264,9 @@ __device__ void MergeWarps(const AttentionProblem& problem, const Strip& strip,
                                                total};
     }
 #pragma unroll
-    for (int dim = 0; dim < kDim; dim += 8) {
-      const float* pair = attention.sums + dim / 2 + 2 * half;
-      shared.Sums(stage, warp, query, dim + Lane() % 4 * 2) = {pair[0], pair[1]};
+    for (int pair = 0; pair < kDim / 8; ++pair) {
+      const int dim = 2 * attention.PairOffset(pair) + 2 * attention.LanePair();
+      shared.Sums(stage, warp, query, dim) = attention.SumsOf(half, pair);
     }
   }
   __syncthreads();
@@ -347,25 +347,25 @@ __device__ void MergeBlocks(const AttentionProblem& problem, const Strip& strip,
   }
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, typename Kv>
 __global__ void __launch_bounds__(kDecodeThreads)
     DecodeKernel(const __grid_constant__ AttentionProblem problem, const AttentionChunk* chunks,
                  int num_chunks, BlockMail* mail, Arch arch) {
   extern __shared__ __align__(128) uint8_t decode_shared[];
   auto& shared = *reinterpret_cast<DecodeShared<kDim>*>(decode_shared);
   const int warp = Warp();
-  QuarterRing<kDim> ring(shared, warp, arch);
-  const Partition partition(problem, chunks, num_chunks);
+  QuarterRing<kDim, Kv> ring(shared, warp, arch);
+  const Partition<Kv> partition(problem, chunks, num_chunks);
   if (partition.IsIdle()) return AwaitPredecessor();
-  Cursor cursor = partition.First();
+  Cursor<Kv> cursor = partition.First();
   const int begin = cursor.slot;
   const int end = partition.End(cursor);
   if (begin >= end) return AwaitPredecessor();
   const Strip first_strip = cursor.strip;
   const Sharers first_sharers = partition.SharersOf(first_strip);
 
-  PageFinder<kDim> finder(cursor, end);
-  WarpAttention<T, kDim> attention;
+  PageFinder<kDim, Kv> finder(cursor, end);
+  WarpAttention<T, kDim, Kv> attention;
   StartStreaming(problem, first_strip.queries, finder, ring, attention);
   for (int stage = 0;; stage = stage + 1 == ring.kStages ? 0 : stage + 1) {
     ring.Await(stage);
@@ -409,8 +409,11 @@ void DecodeAttention(const Queue& queue, const AttentionParams& params,
     constexpr int kDim = decltype(dim)::value;
     const Grid grid = {dim3(queue.num_sms * BlocksPerSm(kDim)), kDecodeThreads,
                        sizeof(DecodeShared<kDim>)};
-    Launch(queue, DecodeKernel<decltype(type), kDim>, grid, AttentionProblem(params), chunks,
-           num_chunks, static_cast<BlockMail*>(workspace), queue.arch);
+    using T = decltype(type);
+    const auto kernel =
+        params.fp8_cache ? DecodeKernel<T, kDim, Fp8> : DecodeKernel<T, kDim, uint16_t>;
+    Launch(queue, kernel, grid, AttentionProblem(params), chunks, num_chunks,
+           static_cast<BlockMail*>(workspace), queue.arch);
   });
 }
 

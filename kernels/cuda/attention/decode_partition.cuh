@@ -10,13 +10,19 @@
 // The empty slot before each strip stands for the cost of starting and finishing it. Where a
 // slightly longer run allows it, as in small batches, every strip starts on a block's boundary
 // instead, so that no block pays that cost twice.
+//
+// With an fp8 cache, a "page" of decode is two of the cache's, which makes it as many bytes.
 #pragma once
 
 #include "kernels/cuda/attention/common.cuh"
 
 namespace nibble::cuda {
 
-constexpr int kWarpKeys = 16;  // Each warp of a block takes a quarter of every page.
+constexpr int kDecodeWarps = 4;  // Each takes a quarter of every page.
+template <typename Kv>
+constexpr int kPageKeys = kIsFp8<Kv> ? 2 * kPageSize : kPageSize;
+template <typename Kv>
+constexpr int kWarpKeys = kPageKeys<Kv> / kDecodeWarps;
 constexpr int kSlotsBetweenStrips = 1;
 
 struct Strip {
@@ -31,10 +37,12 @@ struct Sharers {
   int count;
 };
 
+template <typename Kv>
 __device__ inline unsigned PagesOfStrip(const AttentionProblem& problem,
                                         const AttentionChunk& chunk) {
   const KeyRange keys = KeysSeen(problem.shape, chunk);
-  return unsigned(keys.end + kPageSize - 1) / kPageSize - unsigned(keys.begin) / kPageSize;
+  return unsigned(keys.end + kPageKeys<Kv> - 1) / kPageKeys<Kv> -
+         unsigned(keys.begin) / kPageKeys<Kv>;
 }
 
 __device__ inline unsigned StripsOfHead(const AttentionProblem& problem,
@@ -43,6 +51,7 @@ __device__ inline unsigned StripsOfHead(const AttentionProblem& problem,
 }
 
 // A warp's place on the line of slots.
+template <typename Kv>
 struct Cursor {
   const AttentionChunk* chunk;
   Strip strip;
@@ -50,21 +59,23 @@ struct Cursor {
   int slot;
   int key;  // The first of the warp's quarter of the page.
 
-  __device__ bool HasKeyFrom(int from) const { return key < keys.end && key + kWarpKeys > from; }
+  __device__ bool HasKeyFrom(int from) const {
+    return key < keys.end && key + kWarpKeys<Kv> > from;
+  }
   __device__ bool HasKeySeen() const { return HasKeyFrom(keys.begin); }
   __device__ int NextStripBegin() const { return strip.end + kSlotsBetweenStrips; }
 
   // Moves to the first page of the strip of `strip.queries`, which lies at slot `begin`.
   __device__ void Enter(const AttentionProblem& problem, int begin) {
     strip.begin = slot = begin;
-    strip.end = begin + PagesOfStrip(problem, strip.queries.chunk);
+    strip.end = begin + PagesOfStrip<Kv>(problem, strip.queries.chunk);
     keys = KeysSeen(problem.shape, strip.queries.chunk);
-    key = (keys.begin & -kPageSize) + Warp() * kWarpKeys;
+    key = (keys.begin & -kPageKeys<Kv>)+Warp() * kWarpKeys<Kv>;
   }
 
   __device__ void Skip(int pages) {
     slot += pages;
-    key += pages * kPageSize;
+    key += pages * kPageKeys<Kv>;
   }
 
   // There must be a next strip.
@@ -85,6 +96,7 @@ struct Cursor {
 };
 
 // One block's run of slots. The whole warp makes every call.
+template <typename Kv>
 class Partition {
  public:
   __device__ Partition(const AttentionProblem& problem, const AttentionChunk* chunks,
@@ -101,7 +113,7 @@ class Partition {
   __device__ bool IsIdle() const { return Begin() >= num_slots_; }
 
   // The block's first page, which may lie at or past End.
-  __device__ Cursor First() const {
+  __device__ Cursor<Kv> First() const {
     int slot = 0;
     const AttentionChunk* chunk = FindChunk(slot);
     const unsigned strip_slots = SlotsOfStrip(*chunk);
@@ -109,13 +121,13 @@ class Partition {
     const int strip = (Begin() - slot) / strip_slots;
     const int kv_head = strip / strips_of_head;
     const int first_query = (strip - kv_head * strips_of_head) * kQueriesPerWarp;
-    Cursor cursor = {chunk, {{*chunk, kv_head, first_query}}};
+    Cursor<Kv> cursor = {chunk, {{*chunk, kv_head, first_query}}};
     cursor.Enter(problem_, slot + strip * strip_slots + (aligned_ ? 0 : kSlotsBetweenStrips));
     cursor.Skip(max(Begin() - cursor.slot, 0));
     return cursor;
   }
 
-  __device__ int End(const Cursor& first) const {
+  __device__ int End(const Cursor<Kv>& first) const {
     return min(Begin() + int(run_), aligned_ ? first.strip.end : num_slots_);
   }
 
@@ -137,7 +149,7 @@ class Partition {
   }
 
   __device__ unsigned SlotsOfStrip(const AttentionChunk& chunk) const {
-    const unsigned pages = PagesOfStrip(problem_, chunk);
+    const unsigned pages = PagesOfStrip<Kv>(problem_, chunk);
     return aligned_ ? (pages + run_ - 1) / run_ * run_ : pages + kSlotsBetweenStrips;
   }
 
@@ -146,7 +158,7 @@ class Partition {
     unsigned sum = 0;
 #pragma unroll 1
     for (int i = Lane(); i < num_chunks_; i += kWarpSize) {
-      sum += NumStrips(chunks_[i]) * of_pages(PagesOfStrip(problem_, chunks_[i]));
+      sum += NumStrips(chunks_[i]) * of_pages(PagesOfStrip<Kv>(problem_, chunks_[i]));
     }
     return __reduce_add_sync(kAllLanes, sum);
   }

@@ -10,14 +10,15 @@ constexpr int kPageSize = 64;  // Tokens.
 // A tile is the keys, or the values, of consecutive tokens of one head. It is laid out as
 // [token / 8][panel of dims][token % 8][dim in panel], and within a line of a panel the 16-byte
 // pieces are swizzled by the token. That is the layout which tensor cores want in shared memory, so
-// any run of 8 n tokens arrives there by a plain linear copy.
+// any run of 8 n tokens arrives there by a plain linear copy. With fp8 elements, a line is a single
+// piece.
 constexpr int KvPanelDims(int head_dim) { return head_dim % 64 == 0 ? 64 : 32; }
 
 // In elements. Runs of 8 dims that start at a multiple of 8 are contiguous.
-constexpr int KvTileIndex(int head_dim, int token, int dim) {
-  const int width = KvPanelDims(head_dim);
+constexpr int KvTileIndex(int head_dim, int token, int dim, bool fp8 = false) {
+  const int width = fp8 ? 16 : KvPanelDims(head_dim);
   const int line = token & 7;
-  const int swizzle = (width == 64 ? line : line >> 1) * 8;
+  const int swizzle = fp8 ? 0 : (width == 64 ? line : line >> 1) * 8;
   const int panel_start = dim & -width;
   return (token - line) * head_dim + panel_start * 8 + line * width +
          ((dim - panel_start) ^ swizzle);
@@ -25,12 +26,15 @@ constexpr int KvTileIndex(int head_dim, int token, int dim) {
 
 enum class KvPart { kKeys, kValues };
 
-// 16-bit elements: [page][KV head][keys, then values][a tile of kPageSize tokens].
+// [page][KV head][keys, then values][a tile of kPageSize tokens].
 struct KvCache {
   void* data = nullptr;  // Aligned to 128 bytes.
   int num_kv_heads = 0;
   int head_dim = 0;
+  bool fp8 = false;  // Elements are as fp8.h says, rather than of the activations' type.
 
+  constexpr int ElementBytes() const { return fp8 ? 1 : 2; }
+  constexpr size_t PageBytes() const { return PageElements() * ElementBytes(); }
   constexpr size_t PageElements() const { return TileStart(1, 0, KvPart::kKeys); }
 
   constexpr size_t TileStart(int page, int kv_head, KvPart part) const {
@@ -40,7 +44,7 @@ struct KvCache {
 
   // In elements. `token` counts from the start of the page.
   constexpr size_t Index(int page, int kv_head, KvPart part, int token, int dim) const {
-    return TileStart(page, kv_head, part) + KvTileIndex(head_dim, token, dim);
+    return TileStart(page, kv_head, part) + KvTileIndex(head_dim, token, dim, fp8);
   }
 };
 

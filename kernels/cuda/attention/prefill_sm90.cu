@@ -3,7 +3,9 @@
 // One warp feeds a ring of keys and a ring of values by bulk copies. Two warpgroups of 64 queries
 // read both. In each, the softmax of one tile runs under the product of the previous tile's weights
 // with its values. Making the two take turns at the tensor cores measured slower.
+// From an fp8 cache, four warps feed the rings and expand the elements on the way.
 #include <algorithm>
+#include <cstddef>
 
 #include "kernels/cuda/attention/common.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -14,7 +16,8 @@ namespace {
 
 constexpr int kTileKeys = 2 * kPageSize;
 constexpr int kMathWarps = PrefillTile::kQueries / kQueriesPerWarp;
-constexpr int kFlashThreads = (kMathWarps + 4) * kWarpSize;
+constexpr int kFeedWarps = 4;
+constexpr int kFlashThreads = (kMathWarps + kFeedWarps) * kWarpSize;
 
 template <int kDim>
 struct FlashShared {
@@ -27,25 +30,28 @@ struct FlashShared {
   uint16_t outputs[kMathWarps][kQueriesPerWarp * kDim];
   uint64_t filled[2][kStages];
   uint64_t drained[2][kStages];
+  alignas(128) Fp8 landings[kFeedWarps][kPageSize * kDim];  // Absent with a 16-bit cache.
 };
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
 // One side's view of the ring of keys or of values. Tiles are counted from the block's first.
-template <int kDim, KvPart kPart>
+template <int kDim>
 struct Ring {
-  static constexpr int kIndex = static_cast<int>(kPart);
   static constexpr int kStages = FlashShared<kDim>::kStages;
 
   FlashShared<kDim>& shared;
+  const KvPart part;
   unsigned count = 0;
 
-  __device__ uint32_t Tile() const { return SharedAddress(shared.tiles[kIndex][count % kStages]); }
+  __device__ int Index() const { return static_cast<int>(part); }
+  __device__ uint16_t* Elements() const { return shared.tiles[Index()][count % kStages]; }
+  __device__ uint32_t Tile() const { return SharedAddress(Elements()); }
   __device__ uint32_t Filled() const {
-    return SharedAddress(&shared.filled[kIndex][count % kStages]);
+    return SharedAddress(&shared.filled[Index()][count % kStages]);
   }
   __device__ uint32_t Drained() const {
-    return SharedAddress(&shared.drained[kIndex][count % kStages]);
+    return SharedAddress(&shared.drained[Index()][count % kStages]);
   }
   __device__ void AwaitFilled() const { AwaitPhase(Filled(), count / kStages % 2); }
   __device__ void AwaitDrained() const { AwaitPhase(Drained(), (count / kStages + 1) % 2); }
@@ -80,9 +86,9 @@ __device__ KeyRange KeysToVisit(const AttentionProblem& problem, const Queries& 
 
 // ---- The warp that copies. ----
 
-template <int kDim, KvPart kPart>
+template <int kDim>
 __device__ void FillTile(const AttentionProblem& problem, const Queries& queries, int first_key,
-                         Ring<kDim, kPart>& ring) {
+                         Ring<kDim>& ring) {
   constexpr int kPageBytes = kPageSize * kDim * 2;
   const KeyRange wanted = KeysSeen(problem.shape, queries.chunk);
   const uint16_t* pages[2];
@@ -90,11 +96,11 @@ __device__ void FillTile(const AttentionProblem& problem, const Queries& queries
   for (int i = 0; i < 2; ++i) {
     const int entry = min(first_key + i * kPageSize, wanted.end - 1) / kPageSize;
     const int page = problem.page_tables[queries.chunk.first_table_entry + entry];
-    pages[i] = PageTile<kDim>(problem, page, queries.kv_head, kPart);
+    pages[i] = PageTile<kDim>(problem, page, queries.kv_head, ring.part);
   }
   ring.AwaitDrained();
   // Stale keys do no harm, since their scores are replaced.
-  if (kPart == KvPart::kKeys ||
+  if (ring.part == KvPart::kKeys ||
       (first_key >= wanted.begin && first_key + kTileKeys <= wanted.end)) {
     if (Lane() == 0) {
       ArriveExpecting(ring.Filled(), 2 * kPageBytes);
@@ -119,8 +125,8 @@ __device__ void FillTile(const AttentionProblem& problem, const Queries& queries
 
 template <int kDim>
 __device__ void Feed(const AttentionProblem& problem, const Jobs& jobs, FlashShared<kDim>& shared) {
-  Ring<kDim, KvPart::kKeys> key_ring = {shared};
-  Ring<kDim, KvPart::kValues> value_ring = {shared};
+  Ring<kDim> key_ring = {shared, KvPart::kKeys};
+  Ring<kDim> value_ring = {shared, KvPart::kValues};
   for (int round = 0; jobs.Has(round); ++round) {
     const Queries queries = jobs.At(problem, round);
     const KeyRange keys = KeysToVisit(problem, queries);
@@ -132,6 +138,76 @@ __device__ void Feed(const AttentionProblem& problem, const Jobs& jobs, FlashSha
     }
   }
 }
+
+// ---- The warps that expand. ----
+
+// One warp feeds page `half` of every tile of one ring. Each lane expands the pieces that it
+// copied, a part of the page at a time, and starts to copy the same part of the next page in their
+// place.
+template <typename T, int kDim>
+class Expander {
+ public:
+  __device__ Expander(FlashShared<kDim>& shared, int warp)
+      : ring_{shared, KvPart{warp / 2}}, half_(warp % 2), landing_(shared.landings[warp]) {}
+
+  __device__ void Run(const AttentionProblem& problem, const Jobs& jobs) {
+    AwaitPredecessor();
+    for (int round = 0; jobs.Has(round); ++round) {
+      const Queries queries = jobs.At(problem, round);
+      const KeyRange keys = KeysToVisit(problem, queries);
+      const auto find = [&](int first_key) {
+        const int entry = min(first_key + half_ * kPageSize, keys.end - 1) / kPageSize;
+        const int page = problem.page_tables[queries.chunk.first_table_entry + entry];
+        return PageTile<kDim, Fp8>(problem, page, queries.kv_head, ring_.part);
+      };
+      const Fp8* first = find(keys.begin);
+#pragma unroll 1
+      for (int step = 0; step < kSteps; ++step) Fetch(first, step);
+      for (int next = keys.begin + kTileKeys; next < keys.end + kTileKeys; next += kTileKeys) {
+        FillPage(next < keys.end ? find(next) : nullptr);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSteps = 4;
+  static constexpr int kStepTokens = kPageSize / kSteps;
+  static constexpr int kStepPieces = kStepTokens * kDim / 16;
+
+  __device__ void Fetch(const Fp8* page, int step) const {
+    if (page != nullptr) {
+      const int start = step * kStepTokens * kDim + Lane() * 16;
+#pragma unroll
+      for (int piece = 0; piece < kStepPieces; piece += kWarpSize) {
+        CopyAsync(SharedAddress(landing_) + start + piece * 16, page + start + piece * 16);
+      }
+    }
+    CommitCopies();
+  }
+
+  __device__ void FillPage(const Fp8* next_page) {
+    uint16_t* page = ring_.Elements() + half_ * kPageSize * kDim;
+    ring_.AwaitDrained();
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      AwaitCopies<kSteps - 1>();
+      const int start = step * kStepTokens * kDim;
+#pragma unroll
+      for (int piece = 0; piece < kStepPieces; piece += kWarpSize) {
+        ExpandPiece<T, kDim>(page + start, landing_ + start, piece + Lane());
+      }
+      Fetch(next_page, step);
+    }
+    FenceAsyncProxy();
+    __syncwarp();
+    if (Lane() == 0) Arrive(ring_.Filled());
+    ++ring_.count;
+  }
+
+  Ring<kDim> ring_;
+  const int half_;
+  Fp8* const landing_;
+};
 
 // ---- The warps that compute. ----
 
@@ -156,7 +232,11 @@ template <typename T, int kDim>
 class MathWarp {
  public:
   __device__ MathWarp(const AttentionProblem& problem, FlashShared<kDim>& shared, int warp)
-      : problem_(problem), shared_(shared), warp_(warp), key_ring_{shared}, value_ring_{shared} {}
+      : problem_(problem),
+        shared_(shared),
+        warp_(warp),
+        key_ring_{shared, KvPart::kKeys},
+        value_ring_{shared, KvPart::kValues} {}
 
   __device__ void Run(const Jobs& jobs) {
     for (int round = 0; jobs.Has(round); ++round) {
@@ -299,8 +379,8 @@ class MathWarp {
   const AttentionProblem& problem_;
   FlashShared<kDim>& shared_;
   const int warp_;
-  Ring<kDim, KvPart::kKeys> key_ring_;
-  Ring<kDim, KvPart::kValues> value_ring_;
+  Ring<kDim> key_ring_;
+  Ring<kDim> value_ring_;
   OnlineSoftmax softmax_;
   uint32_t query_[kDim / 16][4];
   float scores_[kTileKeys / 2];
@@ -318,7 +398,8 @@ __global__ void __launch_bounds__(kFlashThreads, 1)
   extern __shared__ __align__(1024) uint8_t flash_shared[];
   auto& shared = *reinterpret_cast<FlashShared<kDim>*>(flash_shared);
   if (threadIdx.x < 2 * FlashShared<kDim>::kStages) {
-    InitBarrier(SharedAddress(&shared.filled[threadIdx.x % 2][threadIdx.x / 2]), 1);
+    InitBarrier(SharedAddress(&shared.filled[threadIdx.x % 2][threadIdx.x / 2]),
+                problem.fp8_cache ? kFeedWarps / 2 : 1);
     InitBarrier(SharedAddress(&shared.drained[threadIdx.x % 2][threadIdx.x / 2]), kMathWarps);
     FenceAsyncProxy();
   }
@@ -329,7 +410,11 @@ __global__ void __launch_bounds__(kFlashThreads, 1)
   const int warp = Warp();
   if (warp >= kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kMathWarps) Feed(problem, jobs, shared);
+    if (problem.fp8_cache) {
+      Expander<T, kDim>(shared, warp - kMathWarps).Run(problem, jobs);
+    } else if (warp == kMathWarps) {
+      Feed(problem, jobs, shared);
+    }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     MathWarp<T, kDim>(problem, shared, warp).Run(jobs);
@@ -340,8 +425,9 @@ __global__ void __launch_bounds__(kFlashThreads, 1)
 template <typename T, int kDim>
 void LaunchFlash(const Queue& queue, const AttentionProblem& problem, const PrefillTile* tiles,
                  int num_jobs) {
-  const Grid grid = {dim3(std::min(num_jobs, queue.num_sms)), kFlashThreads,
-                     sizeof(FlashShared<kDim>)};
+  using Shared = FlashShared<kDim>;
+  const int bytes = problem.fp8_cache ? sizeof(Shared) : offsetof(Shared, landings);
+  const Grid grid = {dim3(std::min(num_jobs, queue.num_sms)), kFlashThreads, bytes};
   Launch(queue, FlashKernel<T, kDim>, grid, problem, tiles, num_jobs);
 }
 

@@ -1,6 +1,7 @@
 // Finishing a run of neighbouring outputs of one row: what each kind of LinearOutput means.
 #pragma once
 
+#include "kernels/cuda/attention/fp8.cuh"
 #include "kernels/cuda/linear/linear.h"
 #include "kernels/cuda/ptx.cuh"
 
@@ -63,6 +64,15 @@ struct alignas(kCount == 2 ? 8 : 16) Run {
           PackPair<T>(values[4], values[5]), PackPair<T>(values[6], values[7])};
     }
   }
+
+  __device__ void StoreAsFp8(void* to) const {
+    const auto pair = [&](int i) { return PackFp8Pair(values[i], values[i + 1]); };
+    if constexpr (kCount == 2) {
+      *static_cast<uint16_t*>(to) = pair(0);
+    } else {
+      *static_cast<uint2*>(to) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    }
+  }
 };
 
 using Octet = Run<8>;
@@ -107,7 +117,7 @@ struct HeadPlace {
 
   // Null for the keys and values of a row that has no slot.
   template <typename T>
-  __device__ T* Address(const AttentionInput& in, int row, int slot) const {
+  __device__ void* Address(const AttentionInput& in, int row, int slot) const {
     const KvCache& cache = in.cache;
     if (head < in.num_heads) {
       return static_cast<T*>(in.queries) +
@@ -116,8 +126,16 @@ struct HeadPlace {
     if (slot < 0) return nullptr;
     const int kv_head = head - in.num_heads - (Turns(in) ? 0 : cache.num_kv_heads);
     const KvPart part = Turns(in) ? KvPart::kKeys : KvPart::kValues;
-    return static_cast<T*>(cache.data) +
-           cache.Index(slot / kPageSize, kv_head, part, slot % kPageSize, dim);
+    return static_cast<uint8_t*>(cache.data) +
+           cache.Index(slot / kPageSize, kv_head, part, slot % kPageSize, dim) *
+               cache.ElementBytes();
+  }
+
+  // `to` is what Address gave.
+  template <typename T, int kCount>
+  __device__ void Store(const AttentionInput& in, const Run<kCount>& run, void* to) const {
+    if (in.cache.fp8 && head >= in.num_heads) return run.StoreAsFp8(to);
+    run.StoreAs(static_cast<T*>(to));
   }
 };
 
@@ -191,7 +209,8 @@ class Finisher {
     if (p_.out.kind == Kind::kGated) {
       StoreGated(sums, to);
     } else if (p_.out.kind == Kind::kAttention) {
-      (place_.Turns(p_.out.attention) ? sums.Turned(pending.run) : sums).StoreAs(to);
+      const AttentionInput& in = p_.out.attention;
+      place_.Store<T>(in, place_.Turns(in) ? sums.Turned(pending.run) : sums, to);
     } else {
       sums.Store(static_cast<float*>(pending.destination));
     }
