@@ -1,5 +1,7 @@
 #include "engine/model/config.h"
 
+#include <algorithm>
+
 #include "engine/model/family.h"
 
 namespace nibble {
@@ -35,14 +37,14 @@ void ReadHeadShape(const JsonNode& json, const Family& family, ModelConfig& conf
   }
 }
 
-// The window of the layers that slide, or 0. A missing key means 4096, but null means none.
+// The window of the layers that slide, or 0. Null means none, whatever the default.
 int ReadSlidingWindow(const JsonNode& json, const Family& family) {
   if (family.sliding == Family::Sliding::kNever) return 0;
   if (family.sliding == Family::Sliding::kLateLayers && !json["use_sliding_window"].BoolOr(false)) {
     return 0;
   }
   const JsonNode window = json["sliding_window"];
-  return SizeOr(window, window.missing() ? 4096 : 0, kMaxConfigPositions);
+  return SizeOr(window, window.missing() ? family.default_window : 0, kMaxConfigPositions);
 }
 
 int FirstSlidingLayer(const JsonNode& json, const Family& family) {
@@ -60,7 +62,8 @@ bool IsSlidingType(const JsonNode& layer_type, int window) {
   return true;
 }
 
-std::vector<LayerConfig> ReadLayerConfigs(const JsonNode& json, const Family& family) {
+std::vector<LayerConfig> ReadLayerConfigs(const JsonNode& json, const Family& family,
+                                          const RotarySizes& sizes) {
   std::vector<LayerConfig> layers(SizeOr(json["num_hidden_layers"], 32, kMaxConfigCount));
   const std::vector<JsonNode> types = json["layer_types"].Items();
   if (!types.empty() && types.size() != layers.size()) {
@@ -72,9 +75,21 @@ std::vector<LayerConfig> ReadLayerConfigs(const JsonNode& json, const Family& fa
     const bool slides =
         types.empty() ? window > 0 && i >= first_sliding : IsSlidingType(types[i], window);
     layers[i].window = slides ? window : 0;
-    layers[i].rotary = ReadRotaryConfig(json, slides ? "sliding_attention" : "full_attention");
+    layers[i].rotary =
+        ReadRotaryConfig(json, slides ? "sliding_attention" : "full_attention", sizes);
   }
   return layers;
+}
+
+// YaRN is often switched on by adding its settings alone, leaving max_position_embeddings as it
+// was.
+int StretchedContext(const std::vector<LayerConfig>& layers, int max_positions) {
+  double context = kMaxConfigPositions;
+  for (const LayerConfig& layer : layers) {
+    if (layer.rotary.scaling != RotaryConfig::Scaling::kYarn) return max_positions;
+    context = std::min(context, layer.rotary.original_context * layer.rotary.factor);
+  }
+  return std::max(max_positions, static_cast<int>(context));
 }
 
 Activation ReadActivation(const JsonNode& setting) {
@@ -92,25 +107,28 @@ DType ReadTrainedType(const JsonNode& json) {
 
 }  // namespace
 
-ModelConfig ReadModelConfig(const JsonNode& json) {
+ModelConfig ReadModelConfig(const JsonNode& json, int served_context) {
   const Family& family = FindFamily(json);
   ModelConfig config;
   config.family = family.name;
   config.vocab_size = SizeOr(json["vocab_size"], family.default_vocab_size, kMaxConfigWidth);
-  config.hidden_size = SizeOr(json["hidden_size"], 4096, kMaxConfigWidth);
+  config.hidden_size = SizeOr(json["hidden_size"], family.default_hidden_size, kMaxConfigWidth);
   config.mlp_size = SizeOr(json["intermediate_size"], family.default_mlp_size, kMaxConfigWidth);
   ReadHeadShape(json, family, config);
-  config.max_context =
+  const int positions =
       SizeOr(json["max_position_embeddings"], family.default_context, kMaxConfigPositions);
-  config.layers = ReadLayerConfigs(json, family);
+  config.layers = ReadLayerConfigs(
+      json, family, {config.head_dim, positions, served_context > 0 ? served_context : positions});
+  config.max_context = StretchedContext(config.layers, positions);
 
-  config.norm_epsilon = json["rms_norm_eps"].PositiveOr(1e-6);
+  config.norm_epsilon = json["rms_norm_eps"].PositiveOr(family.default_norm_epsilon);
   config.activation = ReadActivation(json["hidden_act"]);
   config.attention_output_bias =
       family.reads_attention_bias && json["attention_bias"].BoolOr(false);
   config.qkv_bias = family.always_has_qkv_bias || config.attention_output_bias;
   config.mlp_bias = family.reads_mlp_bias && json["mlp_bias"].BoolOr(false);
   config.norms_heads = family.norms_heads;
+  config.fused_projections = family.fuses_projections;
   config.tied_head = json["tie_word_embeddings"].BoolOr(false);
   config.trained_type = ReadTrainedType(json);
   return config;

@@ -33,11 +33,13 @@ struct ModelConfig {
   bool attention_output_bias = false;
   bool mlp_bias = false;
   bool norms_heads = false;
+  bool fused_projections = false;
   bool tied_head = false;
   DType trained_type = DType::kBF16;
 };
 
-// Throws Error(kBadModel), naming the key, for what is wrong or not served.
-ModelConfig ReadModelConfig(const JsonNode& json);
+// Throws Error(kBadModel), naming the key, for what is wrong or not served. `served_context` is
+// the longest sequence that will be run, or 0 for the model's whole context.
+ModelConfig ReadModelConfig(const JsonNode& json, int served_context = 0);
 
 }  // namespace nibble

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "engine/checkpoint/row_range.h"
+
 namespace nibble {
 namespace {
 
@@ -48,18 +50,24 @@ class DecoderWriter {
  private:
   // normed_ -> delta_
   void SelfAttention(const std::string& name, const LayerConfig& layer) {
-    Linear(name + ".q_proj", normed_, queries_, config_.qkv_bias);
-    Linear(name + ".k_proj", normed_, keys_, config_.qkv_bias);
-    Linear(name + ".v_proj", normed_, values_, config_.qkv_bias);
+    if (config_.fused_projections) {
+      FusedLinears(name + ".qkv_proj", normed_, {queries_, keys_, values_});
+    } else {
+      Linear(name + ".q_proj", normed_, queries_, config_.qkv_bias);
+      Linear(name + ".k_proj", normed_, keys_, config_.qkv_bias);
+      Linear(name + ".v_proj", normed_, values_, config_.qkv_bias);
+    }
     if (config_.norms_heads) {
       NormHeads(name + ".q_norm", queries_);
       NormHeads(name + ".k_norm", keys_);
     }
     Emit(RotaryOp{queries_, keys_, IndexAdding(rotaries_, layer.rotary)});
+    // Whole heads turn, so a factor on queries and keys is one on their products.
+    const auto gain = static_cast<float>(std::pow(layer.rotary.attention_factor, 2));
     const AttentionShape shape{.num_heads = config_.num_heads,
                                .num_kv_heads = config_.num_kv_heads,
                                .head_dim = config_.head_dim,
-                               .scale = 1 / std::sqrt(static_cast<float>(config_.head_dim)),
+                               .scale = gain / std::sqrt(static_cast<float>(config_.head_dim)),
                                .window = layer.window};
     const int cache_group = IndexAdding(program_.cache_windows, layer.window);
     Emit(AttentionOp{queries_, keys_, values_, attended_, shape, cache_group});
@@ -68,8 +76,12 @@ class DecoderWriter {
 
   // normed_ -> delta_
   void GatedMlp(const std::string& name) {
-    Linear(name + ".gate_proj", normed_, gate_, config_.mlp_bias);
-    Linear(name + ".up_proj", normed_, up_, config_.mlp_bias);
+    if (config_.fused_projections) {
+      FusedLinears(name + ".gate_up_proj", normed_, {gate_, up_});
+    } else {
+      Linear(name + ".gate_proj", normed_, gate_, config_.mlp_bias);
+      Linear(name + ".up_proj", normed_, up_, config_.mlp_bias);
+    }
     Emit(GatedActivationOp{gate_, up_, activated_, config_.activation});
     Linear(name + ".down_proj", activated_, delta_, config_.mlp_bias);
   }
@@ -78,6 +90,18 @@ class DecoderWriter {
     LinearOp linear{name, in, out, checkpoint_.TakeLinear(name, Width(out), Width(in))};
     if (has_bias) linear.bias = checkpoint_.TakeVector(name + ".bias", Width(out));
     Emit(std::move(linear));
+  }
+
+  // Layers that are stored as one matrix, each below the last.
+  void FusedLinears(const std::string& name, ValueId in, const std::vector<ValueId>& outs) {
+    int rows = 0;
+    for (const ValueId out : outs) rows += Width(out);
+    const Weights whole = checkpoint_.TakeLinear(name, rows, Width(in));
+    int first_row = 0;
+    for (const ValueId out : outs) {
+      Emit(LinearOp{name, in, out, std::make_shared<WeightRowRange>(whole, first_row, Width(out))});
+      first_row += Width(out);
+    }
   }
 
   void Norm(const std::string& name, ValueId in, ValueId out) {

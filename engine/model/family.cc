@@ -44,6 +44,18 @@ constexpr Family kFamilies[] = {
      .default_context = 32768,
      .default_kv_heads = 32,
      .default_head_dim = 128},
+    // Phi-3.5 and Phi-4 too.
+    {.name = "Phi-3",
+     .model_type = "phi3",
+     .architecture = "Phi3ForCausalLM",
+     .fuses_projections = true,
+     .sliding = Family::Sliding::kAllLayers,
+     .default_vocab_size = 32064,
+     .default_hidden_size = 3072,
+     .default_mlp_size = 8192,
+     .default_context = 4096,
+     .default_window = 0,
+     .default_norm_epsilon = 1e-5},
 };
 
 }  // namespace

@@ -32,9 +32,10 @@ std::vector<int32_t> ReadStopTokens(const std::filesystem::path& folder, const J
 
 }  // namespace
 
-Model LoadModel(const std::filesystem::path& folder, Quantization quantization) {
+Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
+                int served_context) {
   const JsonNode json = JsonNode::ReadFile(folder / "config.json");
-  const ModelConfig config = ReadModelConfig(json);
+  const ModelConfig config = ReadModelConfig(json, served_context);
   Checkpoint checkpoint(folder, json, quantization);
 
   Model model;

@@ -23,7 +23,9 @@ struct Model {
 // Checks the configuration and every tensor's name, type and shape, but leaves the matrices in
 // their files until a back end packs them. Throws Error(kBadModel), naming what is broken or not
 // served. Of a checkpoint that is already quantized, `quantization` touches only what is still
-// plain.
-Model LoadModel(const std::filesystem::path& folder, Quantization quantization);
+// plain. `served_context` is the longest sequence that will be run, or 0 for the model's whole
+// context; LongRoPE's frequencies depend on it.
+Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
+                int served_context = 0);
 
 }  // namespace nibble

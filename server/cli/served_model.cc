@@ -56,7 +56,7 @@ std::vector<int32_t> EndTokens(const Model& model, const Tokenizer& tokenizer) {
 ServedModel LoadServedModel(const std::filesystem::path& folder, const ServeFlags& flags) {
   auto reading_tokenizer =
       std::async(std::launch::async, [&] { return Tokenizer::FromFolder(folder); });
-  Model model = LoadModel(folder, flags.quantization);
+  Model model = LoadModel(folder, flags.quantization, flags.backend.max_context);
   if (flags.backend.max_context > model.max_context) {
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("--max-model-len is {}, but the model's context is {} tokens",

@@ -2,8 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <map>
 #include <sstream>
+#include <tuple>
 #include <utility>
 
 #include "engine/base/files.h"
@@ -45,6 +47,7 @@ TEST(Config, HasTheDefaultsOfTransformers) {
        "Llama 32x4096x11008 heads 32/32x128 vocab 32000 context 2048 base 10000/1 window 0"},
       {"mistral",
        "Mistral 32x4096x14336 heads 32/8x128 vocab 32000 context 131072 base 10000/1 window 4096"},
+      {"phi3", "Phi-3 32x3072x8192 heads 32/32x96 vocab 32064 context 4096 base 10000/1 window 0"},
       {"qwen2",
        "Qwen2 32x4096x22016 heads 32/32x128 vocab 151936 context 32768 base 10000/1 window 0 "
        "bias"}};
@@ -73,6 +76,35 @@ TEST(Config, ReadsEverySpellingOfRotarySettings) {
   EXPECT_EQ(mixed.layers[28].rotary.base, 9);
 }
 
+// The figures are those of transformers: the attention factor and the frequency of pair 30.
+TEST(Config, YarnHasTheOptionsOfTransformers) {
+  const std::tuple<std::string, double, double> cases[] = {
+      {"", 1.138629, 0.001064361},
+      {R"(,"truncate":false)", 1.138629, 0.001079238},
+      {R"(,"beta_fast":16,"beta_slow":2,"attention_factor":1.5)", 1.5, 0.001119947},
+      {R"(,"mscale":2,"mscale_all_dim":1)", 1.121751, 0.001064361}};
+  for (const auto& [options, attention_factor, frequency] : cases) {
+    const ModelConfig config = ConfigOf(
+        "qwen2", R"("rope_theta":1e6,"rope_scaling":{"type":"yarn","factor":4)" + options + "}");
+    const RotaryConfig& rotary = config.layers[0].rotary;
+    EXPECT_NEAR(rotary.attention_factor, attention_factor, 1e-6) << options;
+    EXPECT_NEAR(RotaryFrequencies(rotary, 128)[30] / frequency, 1, 1e-5) << options;
+    EXPECT_EQ(config.max_context, 4 * 32768);
+  }
+}
+
+TEST(Config, LongRopeChoosesItsFactorsByTheServedContext) {
+  const JsonNode json = JsonNode::Parse(R"({"model_type":"phi3","head_dim":2,
+      "max_position_embeddings":64,"original_max_position_embeddings":8,
+      "rope_scaling":{"type":"su","short_factor":[2],"long_factor":[4]}})",
+                                        "config.json");
+  for (const auto& [context, frequency] : {std::pair{8, 0.5F}, {9, 0.25F}, {0, 0.25F}}) {
+    const RotaryConfig rotary = ReadModelConfig(json, context).layers[0].rotary;
+    EXPECT_EQ(RotaryFrequencies(rotary, 2), std::vector{frequency});
+    EXPECT_DOUBLE_EQ(rotary.attention_factor, std::sqrt(2));
+  }
+}
+
 TEST(Config, KnowsWhichLayersSlide) {
   using Windows = std::vector<int>;
   const std::string window = R"("sliding_window":8,"max_window_layers":1)";
@@ -91,7 +123,8 @@ TEST(Config, KnowsWhichLayersSlide) {
 TEST(Config, NamesWhatItCannotServe) {
   const std::pair<std::string, std::string> cases[] = {
       {R"("architectures":["LlamaForSequenceClassification"])", "LlamaForSequenceClassification"},
-      {R"("rope_scaling":{"type":"yarn","factor":4})", "rope_scaling.type is \"yarn\""},
+      {R"("rope_scaling":{"type":"yarn","beta_fast":0.5})", "beta_fast must not be less"},
+      {R"("rope_scaling":{"type":"longrope","short_factor":[1]})", "must have 64 entries"},
       {R"("rope_parameters":{"rope_type":"dynamic"})", "rope_parameters.rope_type is \"dynamic\""},
       {R"("rope_scaling":{"type":"linear"})", "rope_scaling.factor is missing"},
       {R"("rope_theta":0)", "rope_theta must be a positive number"},
@@ -135,6 +168,10 @@ TEST(Config, RealFilesAreReadRight) {
        "Qwen3 28x1024x3072 heads 16/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied"},
       {"Qwen3-4B",
        "Qwen3 36x2560x9728 heads 32/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied"},
+      {"Phi-3-mini-4k-instruct",
+       "Phi-3 32x3072x8192 heads 32/32x96 vocab 32064 context 4096 base 10000/1 window 2047"},
+      {"Phi-3-mini-128k-instruct",
+       "Phi-3 32x3072x8192 heads 32/32x96 vocab 32064 context 131072 base 10000/32 window 262144"},
       {"Qwen3-4B-AWQ",
        "Qwen3 36x2560x9728 heads 32/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied "
        "fp16"},
@@ -156,17 +193,15 @@ TEST(Config, RealFilesAreReadRight) {
 TEST(Config, OtherRealFilesAreRefusedByName) {
   const auto real = RealFilesFolder();
   if (!real) GTEST_SKIP() << "NIBBLE_TEST_REAL_FILES is not set";
-  const std::map<std::string, std::string> reasons = {{"Qwen3-0.6B-FP8", "fp8"},
-                                                      {"Phi-3-mini-4k-instruct", "phi3"},
-                                                      {"Phi-3-mini-128k-instruct", "phi3"},
-                                                      {"Phi-4-mini-instruct", "phi3"},
-                                                      {"gemma-3-1b-it", "gemma3_text"},
-                                                      {"gemma-3-4b-it", "gemma3"}};
+  const std::map<std::string, std::string> reasons = {
+      {"Qwen3-0.6B-FP8", R"("fp8", which is not supported)"},
+      {"Phi-4-mini-instruct", "partial_rotary_factor must be 1"},
+      {"gemma-3-1b-it", R"("gemma3_text", which is not supported)"},
+      {"gemma-3-4b-it", R"("gemma3", which is not supported)"}};
   for (const auto& [name, reason] : reasons) {
     const TemporaryFolder folder;
     folder.Write("config.json", ReadTextFile(*real / "configs" / (name + ".config.json")));
-    EXPECT_TRUE(IsRefused([&] { LoadModel(folder.path(), Quantization::kNone); },
-                          '"' + reason + "\", which is not supported"));
+    EXPECT_TRUE(IsRefused([&] { LoadModel(folder.path(), Quantization::kNone); }, reason));
   }
 }
 

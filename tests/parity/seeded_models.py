@@ -73,6 +73,26 @@ LLAMA3_SCALING = {
     "original_max_position_embeddings": 128,
 }
 
+LONGROPE_SCALING = {
+    "type": "longrope",
+    "short_factor": [1 + i / 64 for i in range(48)],
+    "long_factor": [1 + i / 4 for i in range(48)],
+}
+
+
+def phi3(runs: str, original_context: int, **more: Any) -> SeededModel:
+    return model(
+        "phi3",
+        (192, 224),
+        (2, 1, 96),
+        runs,
+        rope_scaling=LONGROPE_SCALING,
+        original_max_position_embeddings=original_context,
+        pad_token_id=None,
+        **more,
+    )
+
+
 MODELS = {
     "llama3": model(
         "llama", (256, 384), (4, 1, 128), "none int4", rope_theta=5e5, rope_scaling=LLAMA3_SCALING
@@ -115,6 +135,16 @@ MODELS = {
         layer_types=["sliding_attention", "full_attention"],
         torch_dtype="float32",
     ),
+    "qwen2_yarn": model(
+        "qwen2",
+        (128, 160),
+        (2, 1, 64),
+        "none",
+        rope_scaling={"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256},
+    ),
+    # The tests serve 384 tokens, and give transformers from 90 to 320, so both choose alike.
+    "phi3_short": phi3("none", 384, sliding_window=95),
+    "phi3_long": phi3("int4", 64),
     "llama3_packed_zero_points": model(
         "llama",
         (256, 384),

@@ -46,6 +46,9 @@ std::vector<SeededCase> AllSeededCases() {
           {"qwen2", "int8"},
           {"qwen3", "none"},
           {"qwen3", "int4"},
+          {"qwen2_yarn", "none"},
+          {"phi3_short", "none"},
+          {"phi3_long", "int4"},
           {"llama3_packed_zero_points", "none"},
           {"qwen3_packed_symmetric", "none"},
           {"qwen2_packed_channels", "none"},
@@ -69,12 +72,12 @@ class SeededModel {
   SeededModel(const Target& target, const SeededCase& seeded, const std::string& changes = "{}")
       : reference(ReadReference(seeded.path(), seeded.quantization)), options(target.options) {
     WriteSeededCheckpoint(seeded.path(), folder_, changes);
-    program = LoadModel(folder_.path(), reference.quantization).program;
     options.threads = 1;
     options.max_context = 384;
     options.max_sequences = 4;
     options.max_step_tokens = 384;
     options.kv_cache_tokens = 2048;
+    program = LoadModel(folder_.path(), reference.quantization, options.max_context).program;
     const bool coarse = target.is_cpu() ? seeded.quantized() : options.dtype == DType::kBF16;
     limit = coarse ? kCoarseLimit : kFineLimit;
   }
