@@ -73,6 +73,8 @@ class AwqLayout final : public PackedLayout {
     return std::make_shared<AwqWeights>(store, layer, rows, cols, scheme_);
   }
 
+  WeightFormat PromisedFormat(int cols) const override { return scheme_.Format(cols); }
+
  private:
   TransposedScheme scheme_;
 };

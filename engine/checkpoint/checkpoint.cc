@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "engine/base/error.h"
 #include "engine/checkpoint/awq.h"
 #include "engine/checkpoint/compressed_tensors.h"
 #include "engine/checkpoint/gptq.h"
@@ -26,6 +27,23 @@ class StoredPlainWeights final : public WeightSource {
 
  private:
   Tensor tensor_;
+};
+
+class OutlinedWeights final : public WeightSource {
+ public:
+  OutlinedWeights(const std::string& layer, int rows, int cols, WeightFormat format)
+      : WeightSource(rows, cols, format) {
+    if (!format.quantized() || (format.group_size % 32 == 0 && cols % format.group_size == 0))
+      return;
+    throw Error(
+        ErrorKind::kBadModel,
+        fmt::format("{} has {} inputs in groups of {}; groups must be whole and a multiple of 32",
+                    layer, cols, format.group_size));
+  }
+
+  void ReadRows(int /*begin*/, int /*end*/, const WeightRows& /*out*/) const override {
+    throw Error(ErrorKind::kInternal, "the outline of a model has no weights to read");
+  }
 };
 
 std::unique_ptr<PackedLayout> ChoosePackedLayout(const std::filesystem::path& folder,
@@ -70,13 +88,24 @@ std::string DescribeWeightFormat(const WeightFormat& format) {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
                        Quantization quantization)
-    : layout_(ChoosePackedLayout(folder, config)), store_(folder), quantization_(quantization) {
-  store_.Discard(".rotary_emb.inv_freq");  // Older files store what the configuration implies.
+    : Checkpoint(ChoosePackedLayout(folder, config), quantization) {
+  store_.emplace(folder);
+  store_->Discard(".rotary_emb.inv_freq");  // Older files store what the configuration implies.
+}
+
+Checkpoint::Checkpoint(std::unique_ptr<PackedLayout> layout, Quantization quantization)
+    : layout_(std::move(layout)), quantization_(quantization) {}
+
+Checkpoint Checkpoint::Outline(const std::filesystem::path& folder, const JsonNode& config,
+                               Quantization quantization, DType plain_type) {
+  Checkpoint outline(ChoosePackedLayout(folder, config), quantization);
+  outline.outline_type_ = plain_type;
+  return outline;
 }
 
 std::shared_ptr<const WeightSource> Checkpoint::TakeLinear(const std::string& layer, int rows,
                                                            int cols) {
-  auto weights = TakeMatrix(layer, rows, cols, quantization_);
+  auto weights = TakeMatrix(layer, rows, cols, /*is_linear=*/true);
   linear_format_ = weights->format();
   return weights;
 }
@@ -87,25 +116,22 @@ VocabularyWeights Checkpoint::TakeVocabulary(const std::string& embedding, const
   // transformers unties them, and so do we.
   const std::string embedding_tensor = embedding + ".weight";
   const std::string head_tensor = head + ".weight";
-  if (tied && store_.Has(embedding_tensor) && store_.Has(head_tensor)) {
-    tied = TensorsAreEqual(store_.Peek(embedding_tensor), store_.Peek(head_tensor));
-    if (tied) store_.Take(head_tensor, {rows, cols});
+  if (tied && store_ && store_->Has(embedding_tensor) && store_->Has(head_tensor)) {
+    tied = TensorsAreEqual(store_->Peek(embedding_tensor), store_->Peek(head_tensor));
+    if (tied) store_->Take(head_tensor, {rows, cols});
   }
-  const bool only_head = tied && store_.Has(head_tensor);
+  const bool only_head = tied && store_ && store_->Has(head_tensor);
 
-  // These two suffer most from rounding, so they keep eight bits.
-  const Quantization quantization =
-      quantization_ == Quantization::kNone ? Quantization::kNone : Quantization::kInt8;
   VocabularyWeights weights;
-  weights.embedding = TakeMatrix(only_head ? head : embedding, rows, cols, quantization);
-  weights.head = tied ? weights.embedding : TakeMatrix(head, rows, cols, quantization);
+  weights.embedding = TakeMatrix(only_head ? head : embedding, rows, cols, /*is_linear=*/false);
+  weights.head = tied ? weights.embedding : TakeMatrix(head, rows, cols, /*is_linear=*/false);
   head_format_ = weights.head->format();
   return weights;
 }
 
 std::vector<float> Checkpoint::TakeVector(const std::string& tensor, int size) {
   num_parameters_ += size;
-  return store_.Take(tensor, {size}).ToFloats();
+  return store_ ? store_->Take(tensor, {size}).ToFloats() : std::vector<float>();
 }
 
 std::string Checkpoint::Describe() const {
@@ -117,14 +143,23 @@ std::string Checkpoint::Describe() const {
   return text;
 }
 
+std::shared_ptr<const WeightSource> Checkpoint::TakeStored(const std::string& layer, int rows,
+                                                           int cols) {
+  if (auto packed = layout_ ? layout_->Take(*store_, layer, rows, cols) : nullptr) return packed;
+  return std::make_shared<StoredPlainWeights>(store_->Take(layer + ".weight", {rows, cols}));
+}
+
 std::shared_ptr<const WeightSource> Checkpoint::TakeMatrix(const std::string& layer, int rows,
-                                                           int cols, Quantization quantization) {
-  auto weights = layout_ ? layout_->Take(store_, layer, rows, cols) : nullptr;
-  if (!weights) {
-    weights = std::make_shared<StoredPlainWeights>(store_.Take(layer + ".weight", {rows, cols}));
-  }
+                                                           int cols, bool is_linear) {
   num_parameters_ += int64_t{rows} * cols;
-  return Quantize(std::move(weights), quantization, layer);
+  // The embedding table and the head suffer most from rounding, so they keep eight bits.
+  const Quantization quantization =
+      is_linear || quantization_ == Quantization::kNone ? quantization_ : Quantization::kInt8;
+  if (store_) return Quantize(TakeStored(layer, rows, cols), quantization, layer);
+  const WeightFormat format =
+      layout_ && is_linear ? layout_->PromisedFormat(cols) : WeightFormat{.type = outline_type_};
+  return Quantize(std::make_shared<OutlinedWeights>(layer, rows, cols, format), quantization,
+                  layer);
 }
 
 }  // namespace nibble

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,23 +28,34 @@ class Checkpoint {
   Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
              Quantization quantization);
 
+  // Opens no tensor file. Matrices have the formats that the settings promise, or `plain_type`, but
+  // cannot be read, and vectors are empty.
+  static Checkpoint Outline(const std::filesystem::path& folder, const JsonNode& config,
+                            Quantization quantization, DType plain_type);
+
   std::shared_ptr<const WeightSource> TakeLinear(const std::string& layer, int rows, int cols);
   VocabularyWeights TakeVocabulary(const std::string& embedding, const std::string& head, bool tied,
                                    int rows, int cols);
   std::vector<float> TakeVector(const std::string& tensor, int size);
 
   // Throws if a tensor that could matter was not taken.
-  void CheckAllTaken() const { store_.CheckAllTaken(); }
+  void CheckAllTaken() const {
+    if (store_) store_->CheckAllTaken();
+  }
 
   // Of what was taken: "362M parameters, int4 in groups of 32 with zero points, head int8 in ...".
   std::string Describe() const;
 
  private:
+  Checkpoint(std::unique_ptr<PackedLayout> layout, Quantization quantization);
+
+  std::shared_ptr<const WeightSource> TakeStored(const std::string& layer, int rows, int cols);
   std::shared_ptr<const WeightSource> TakeMatrix(const std::string& layer, int rows, int cols,
-                                                 Quantization quantization);
+                                                 bool is_linear);
 
   std::unique_ptr<PackedLayout> layout_;  // Null for a plain checkpoint.
-  TensorStore store_;
+  std::optional<TensorStore> store_;      // Nothing for an outline.
+  DType outline_type_ = DType::kBF16;
   Quantization quantization_;
   int64_t num_parameters_ = 0;
   WeightFormat linear_format_;

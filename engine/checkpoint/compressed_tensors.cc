@@ -91,6 +91,11 @@ class CompressedTensorsLayout final : public PackedLayout {
                                                std::move(scales), std::move(zeros));
   }
 
+  WeightFormat PromisedFormat(int cols) const override {
+    const CompressionScheme& scheme = schemes_.front();
+    return {scheme.bits, scheme.GroupSize(cols), scheme.has_zeros};
+  }
+
  private:
   // A layer's tensors show which scheme wrote them, so `targets` and `ignore`, which are Python
   // patterns and class names, need not be read. If none fits, the first says what is wrong.

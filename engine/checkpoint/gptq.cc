@@ -57,6 +57,8 @@ class GptqLayout final : public PackedLayout {
     return weights;
   }
 
+  WeightFormat PromisedFormat(int cols) const override { return scheme_.Format(cols); }
+
  private:
   TransposedScheme scheme_;
 };

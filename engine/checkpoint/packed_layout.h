@@ -17,6 +17,9 @@ class PackedLayout {
   // Takes the tensors of `layer` out of the store. Null when that layer is not stored packed.
   virtual std::shared_ptr<const WeightSource> Take(TensorStore& store, const std::string& layer,
                                                    int rows, int cols) const = 0;
+
+  // The format that the settings promise for a linear layer of `cols` inputs.
+  virtual WeightFormat PromisedFormat(int cols) const = 0;
 };
 
 // Checks that the layouts share. Each throws Error(kBadModel).

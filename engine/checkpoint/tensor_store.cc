@@ -11,6 +11,9 @@
 namespace nibble {
 namespace {
 
+constexpr const char* kSingleFileName = "model.safetensors";
+constexpr const char* kShardIndexName = "model.safetensors.index.json";
+
 // Only the name is judged, not where it leads: the hub's cache is made of links out of the folder.
 std::string ConfinedShardName(const JsonNode& entry) {
   std::string name = entry.String();
@@ -25,8 +28,8 @@ std::string ConfinedShardName(const JsonNode& entry) {
 }  // namespace
 
 TensorStore::TensorStore(std::filesystem::path folder) : folder_(std::move(folder)) {
-  const std::filesystem::path single = folder_ / "model.safetensors";
-  const std::filesystem::path index = folder_ / "model.safetensors.index.json";
+  const std::filesystem::path single = folder_ / kSingleFileName;
+  const std::filesystem::path index = folder_ / kShardIndexName;
   std::error_code ignored;
   if (std::filesystem::exists(single, ignored)) {
     tensors_ = SafetensorsFile(single).tensors();
@@ -37,6 +40,12 @@ TensorStore::TensorStore(std::filesystem::path folder) : folder_(std::move(folde
                                           index.filename().string() +
                                           "; weights in other formats are not supported");
   }
+}
+
+bool TensorStore::IsIn(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return std::filesystem::exists(folder / kSingleFileName, ignored) ||
+         std::filesystem::exists(folder / kShardIndexName, ignored);
 }
 
 void TensorStore::AddShards(const std::filesystem::path& index_path) {

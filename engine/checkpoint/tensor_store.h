@@ -16,6 +16,9 @@ class TensorStore {
  public:
   explicit TensorStore(std::filesystem::path folder);
 
+  // Whether the folder has a file that the constructor would begin with.
+  static bool IsIn(const std::filesystem::path& folder);
+
   bool Has(const std::string& name) const { return tensors_.contains(name); }
   const Tensor& Peek(const std::string& name) const;
   Tensor Take(const std::string& name, const TensorShape& shape);

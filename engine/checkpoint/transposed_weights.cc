@@ -23,12 +23,13 @@ float FloatAt(const uint8_t* data, size_t index, DType type) {
 WeightFormat TransposedFormat(const TensorStore& store, const std::string& layer, int rows,
                               int cols, const TransposedScheme& scheme) {
   const Tensor& levels = store.Peek(layer + ".qweight");
-  const int group_size = scheme.group_size > 0 ? scheme.group_size : cols;
-  CheckWholeGroups(levels, cols, group_size);
+  WeightFormat format = scheme.Format(cols);
+  CheckWholeGroups(levels, cols, format.group_size);
   if (rows * scheme.bits % 32 != 0) {
     levels.Refuse("has " + std::to_string(rows) + " outputs, which do not fill whole words");
   }
-  return {scheme.bits, group_size, !scheme.symmetric, store.Peek(layer + ".scales").FloatType()};
+  format.type = store.Peek(layer + ".scales").FloatType();
+  return format;
 }
 
 }  // namespace

@@ -19,6 +19,10 @@ struct TransposedScheme {
   // Which field of a word of `qzeros`, from the low bits up, holds each of its outputs.
   std::array<int, 8> zero_fields = {0, 1, 2, 3, 4, 5, 6, 7};
   uint32_t zeros_addend = 0;  // Added to each word of `qzeros`.
+
+  WeightFormat Format(int cols) const {
+    return {bits, group_size > 0 ? group_size : cols, !symmetric};
+  }
 };
 
 class TransposedWeights : public WeightSource {

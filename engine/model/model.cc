@@ -30,14 +30,8 @@ std::vector<int32_t> ReadStopTokens(const std::filesystem::path& folder, const J
   return {tokens.begin(), tokens.end()};
 }
 
-}  // namespace
-
-Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
-                int served_context) {
-  const JsonNode json = JsonNode::ReadFile(folder / "config.json");
-  const ModelConfig config = ReadModelConfig(json, served_context);
-  Checkpoint checkpoint(folder, json, quantization);
-
+Model AssembleModel(const std::filesystem::path& folder, const JsonNode& json,
+                    const ModelConfig& config, Checkpoint& checkpoint) {
   Model model;
   model.program = WriteDecoder(config, checkpoint);
   checkpoint.CheckAllTaken();
@@ -46,6 +40,23 @@ Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
   model.description = config.family + ", " + std::to_string(config.layers.size()) + " layers, " +
                       checkpoint.Describe();
   return model;
+}
+
+}  // namespace
+
+Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
+                int served_context) {
+  const JsonNode json = JsonNode::ReadFile(folder / "config.json");
+  const ModelConfig config = ReadModelConfig(json, served_context);
+  Checkpoint checkpoint(folder, json, quantization);
+  return AssembleModel(folder, json, config, checkpoint);
+}
+
+Model OutlineModel(const std::filesystem::path& folder, Quantization quantization) {
+  const JsonNode json = JsonNode::ReadFile(folder / "config.json");
+  const ModelConfig config = ReadModelConfig(json);
+  Checkpoint checkpoint = Checkpoint::Outline(folder, json, quantization, config.trained_type);
+  return AssembleModel(folder, json, config, checkpoint);
 }
 
 }  // namespace nibble

@@ -28,4 +28,8 @@ struct Model {
 Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
                 int served_context = 0);
 
+// What LoadModel would give, judged by the configuration alone. Its program has every shape and
+// format, but no weights to run with.
+Model OutlineModel(const std::filesystem::path& folder, Quantization quantization);
+
 }  // namespace nibble

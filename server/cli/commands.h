@@ -8,6 +8,7 @@ namespace nibble {
 
 void AddServeCommand(CLI::App& program);
 void AddDownloadCommand(CLI::App& program);
+void AddInspectCommand(CLI::App& program);
 void AddBenchCommand(CLI::App& program);
 
 }  // namespace nibble

@@ -42,6 +42,7 @@ int RunProgram(int argc, char** argv) {
   program.require_subcommand(0, 1);
   nibble::AddServeCommand(program);
   nibble::AddDownloadCommand(program);
+  nibble::AddInspectCommand(program);
   nibble::AddBenchCommand(program);
   try {
     program.parse(argc, argv);

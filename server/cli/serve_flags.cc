@@ -48,10 +48,7 @@ void AddModelFlags(CLI::App& command, ServeFlags& flags) {
       .add_option("--served-model-name", flags.service.model_names,
                   "The names that requests may use; by default, the model as given")
       ->check(CheckNotEmpty);
-  AddChoice(
-      command, "--quantization", flags.quantization,
-      {{"none", Quantization::kNone}, {"int4", Quantization::kInt4}, {"int8", Quantization::kInt8}},
-      "Quantize 16-bit weights while loading");
+  AddQuantizationFlag(command, flags.quantization);
   AddNumber(command, "--max-model-len", flags.backend.max_context, 1, kMaxCount,
             "Tokens of prompt and output; by default, as much of the model's context as fits");
   command.add_option("--chat-template", flags.chat_template_file, "Use this Jinja template")
@@ -120,6 +117,13 @@ void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {
 }
 
 }  // namespace
+
+void AddQuantizationFlag(CLI::App& command, Quantization& quantization) {
+  AddChoice(
+      command, "--quantization", quantization,
+      {{"none", Quantization::kNone}, {"int4", Quantization::kInt4}, {"int8", Quantization::kInt8}},
+      "Quantize 16-bit weights while loading");
+}
 
 void AddServeFlags(CLI::App& command, ServeFlags& flags) {
   command.add_option("--config", flags.config_file, "A TOML file whose keys are these flags")

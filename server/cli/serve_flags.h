@@ -30,7 +30,8 @@ struct ServeFlags {
   spdlog::level::level_enum log_level = spdlog::level::info;
 };
 
-// `flags` must outlive `command`.
+// The second argument of each must outlive `command`.
+void AddQuantizationFlag(CLI::App& command, Quantization& quantization);
 void AddServeFlags(CLI::App& command, ServeFlags& flags);
 
 // After parsing: fills what the command line left out from the environment, then from the file.

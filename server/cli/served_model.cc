@@ -7,15 +7,10 @@
 #include <utility>
 
 #include "engine/model/model.h"
+#include "server/cli/format_bytes.h"
 
 namespace nibble {
 namespace {
-
-std::string FormatBytes(int64_t bytes) {
-  const auto value = static_cast<double>(bytes);
-  return value < 1e9 ? fmt::format("{:.1f} MB", value / 1e6)
-                     : fmt::format("{:.2f} GB", value / 1e9);
-}
 
 std::unique_ptr<Engine> StartEngine(const Model& model, const ServeFlags& flags) {
   const int asked_context = flags.backend.max_context;

@@ -274,3 +274,48 @@ def test_download_prints_the_folder_alone(hub, tmp_path):
     assert (folder / "model.safetensors").read_bytes() == b"older"
     assert re.search(r"\[#{20}\] 100% .* model\.safetensors\n", result.stderr)
     assert "owner/misspelt" in error_of(nibble("download", "owner/misspelt", env=hub.env), 1)
+
+
+def test_inspect_foretells_what_serving_takes(model_dir, start_server, tmp_path):
+    (tmp_path / "config.json").write_bytes((model_dir / "config.json").read_bytes())
+    *whole, verdict = nibble("inspect", model_dir, "--quantization=int4").stdout.splitlines()
+    assert verdict.endswith("tensors, tokenizer and chat template")
+    *alone, verdict = nibble("inspect", tmp_path, "--quantization=int4").stdout.splitlines()
+    assert verdict.endswith("its configuration alone")
+    assert alone == whole
+
+    log = start_server().log()
+    report = dict(re.split(": +", line) for line in whole)
+    assert f"model: {report['model']}\n" in log
+    assert f"weights: {report['weights']}\n" in log
+    tokens, megabytes = re.search(r"KV cache: (\d+) tokens, (\S+) MB", log).groups()
+    # 30 layers hold keys and values of 3 heads of 64 halves. The server pads its pages a little.
+    assert report["KV cache"].startswith("23.0 MB for 1000 tokens")
+    assert float(megabytes) / int(tokens) * 1000 == pytest.approx(23.04, rel=0.02)
+
+
+def test_inspect_fetches_only_the_configuration(hub):
+    files = {
+        "config.json": b'{"model_type": "llama", "torch_dtype": "float16"}',
+        "quantize_config.json": b'{"bits": 4, "group_size": 128}',
+        "tokenizer.json": b"{}",
+    }
+    hub.push(files | {"model.safetensors": b"large"})
+    report = nibble("inspect", "owner/model", env=hub.env).stdout
+    assert "6.7B parameters, int4 in groups of 128, head fp16\n" in report
+    assert [each.name for each in hub.downloads()] == ["config.json", "quantize_config.json"]
+    hub.push(files | {"pytorch_model.bin": b"large"})
+    assert "no weights in safetensors" in error_of(nibble("inspect", "owner/model", env=hub.env), 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "mamba"}, '"mamba", which is not supported'),
+        ({"head_dim": 80}, "the head size is 80"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 96}}, "of 96"),
+    ],
+)
+def test_inspect_says_why_a_model_cannot_be_served(tmp_path, changes, reason):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | changes))
+    assert reason in error_of(nibble("inspect", tmp_path), 1)

@@ -20,12 +20,15 @@ namespace nibble {
 namespace {
 
 constexpr const char* kHubConfig = "config.json";
+constexpr const char* kHubGptqConfig = "quantize_config.json";
 constexpr const char* kHubTokenizer = "tokenizer.json";
 constexpr const char* kHubWeights = "model.safetensors";
 constexpr const char* kHubShardIndex = "model.safetensors.index.json";
 constexpr std::array kHubOptionalFiles = {
-    "generation_config.json",  "quantize_config.json", "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja",  "additional_chat_templates/tool_use.jinja"};
+    "generation_config.json",  kHubGptqConfig,        "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"};
+
+enum class HubFiles { kAll, kConfig };
 
 std::set<std::string> ReadShardNames(const std::filesystem::path& index_path) {
   const nlohmann::json index = ReadJsonFile(index_path);
@@ -66,9 +69,10 @@ class SnapshotFetcher {
                   const ProgressCallback& progress)
       : repository_(repository), client_(client), cache_(cache), progress_(progress) {}
 
-  std::filesystem::path FetchRevision(const std::string& revision) {
+  std::filesystem::path FetchRevision(const std::string& revision, HubFiles files) {
     commit_ = IsCommitHash(revision) ? revision : FindCommit(revision);
     Require(kHubConfig);
+    if (files == HubFiles::kConfig) return FinishWithoutWeights();
     Require(kHubTokenizer);
     for (const char* name : kHubOptionalFiles) Fetch(name);
     if (cache_.Has(commit_, kHubShardIndex) || !Fetch(kHubWeights)) {
@@ -83,6 +87,16 @@ class SnapshotFetcher {
   }
 
  private:
+  // The revision is left pointing where it did, since this snapshot may not be whole.
+  std::filesystem::path FinishWithoutWeights() {
+    const auto exists = [&](const char* name) { return client_.Describe(commit_, name).exists; };
+    if (!exists(kHubTokenizer)) RefuseWithout(kHubTokenizer);
+    if (!exists(kHubWeights) && !exists(kHubShardIndex))
+      RefuseWithout("weights in safetensors files");
+    Fetch(kHubGptqConfig);
+    return cache_.Snapshot(commit_);
+  }
+
   std::string FindCommit(const std::string& revision) {
     const RemoteFile config = client_.Describe(revision, kHubConfig);
     if (config.exists) return config.commit;
@@ -122,7 +136,8 @@ class SnapshotFetcher {
 };
 
 std::filesystem::path ResolveHubModel(const std::string& repository, const std::string& revision,
-                                      const HubOptions& options, const ProgressCallback& progress) {
+                                      const HubOptions& options, const ProgressCallback& progress,
+                                      HubFiles files) {
   const HubCache cache(options.cache, repository);
   const std::optional<std::filesystem::path> cached = FindCachedModel(cache, revision);
   if (cached && (options.offline || !cache.IsWritable())) return *cached;
@@ -139,7 +154,7 @@ std::filesystem::path ResolveHubModel(const std::string& repository, const std::
   };
   try {
     HubClient client(options, repository, /*impatient=*/cached.has_value());
-    return SnapshotFetcher(repository, client, cache, progress).FetchRevision(revision);
+    return SnapshotFetcher(repository, client, cache, progress).FetchRevision(revision, files);
   } catch (const HubFault& fault) {
     return fall_back(fault);
   } catch (const std::system_error& error) {
@@ -149,10 +164,9 @@ std::filesystem::path ResolveHubModel(const std::string& repository, const std::
   }
 }
 
-}  // namespace
-
-std::filesystem::path ResolveModel(const std::string& model, const std::string& revision,
-                                   const HubOptions& options, const ProgressCallback& progress) {
+std::filesystem::path ResolveFiles(const std::string& model, const std::string& revision,
+                                   const HubOptions& options, const ProgressCallback& progress,
+                                   HubFiles files) {
   std::error_code ignored;
   const std::filesystem::file_status status = std::filesystem::status(model, ignored);
   if (std::filesystem::is_directory(status)) return model;
@@ -166,7 +180,19 @@ std::filesystem::path ResolveModel(const std::string& model, const std::string& 
   if (!revision.empty() && !IsConfinedPath(revision)) {
     throw Error(ErrorKind::kInvalidArgument, "'" + revision + "' is not a branch, tag or commit");
   }
-  return ResolveHubModel(model, revision.empty() ? "main" : revision, options, progress);
+  return ResolveHubModel(model, revision.empty() ? "main" : revision, options, progress, files);
+}
+
+}  // namespace
+
+std::filesystem::path ResolveModel(const std::string& model, const std::string& revision,
+                                   const HubOptions& options, const ProgressCallback& progress) {
+  return ResolveFiles(model, revision, options, progress, HubFiles::kAll);
+}
+
+std::filesystem::path ResolveModelConfig(const std::string& model, const std::string& revision,
+                                         const HubOptions& options) {
+  return ResolveFiles(model, revision, options, {}, HubFiles::kConfig);
 }
 
 }  // namespace nibble

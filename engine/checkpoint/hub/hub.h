@@ -49,4 +49,9 @@ std::filesystem::path ResolveModel(const std::string& model, const std::string& 
                                    const HubOptions& options,
                                    const ProgressCallback& progress = {});
 
+// Like ResolveModel, but of a hub model it fetches only the configuration, and makes sure that the
+// hub has the tokenizer and the weights.
+std::filesystem::path ResolveModelConfig(const std::string& model, const std::string& revision,
+                                         const HubOptions& options);
+
 }  // namespace nibble

@@ -1,0 +1,104 @@
+// `nibble inspect`: says what a model is and what memory it needs, or why it cannot be served.
+#include <spdlog/fmt/fmt.h>
+
+#include <iostream>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "engine/base/error.h"
+#include "engine/checkpoint/hub/hub.h"
+#include "engine/checkpoint/tensor_store.h"
+#include "engine/model/model.h"
+#include "engine/text/chat/chat_template.h"
+#include "engine/text/tokenizer/tokenizer.h"
+#include "kernels/cpu/attention.h"
+#include "server/cli/commands.h"
+#include "server/cli/format_bytes.h"
+#include "server/cli/serve_flags.h"
+
+namespace nibble {
+namespace {
+
+struct InspectFlags {
+  std::string model;
+  std::string revision;
+  Quantization quantization = Quantization::kNone;
+};
+
+// Without the padding that a back end adds.
+int64_t MatrixBytes(const Program& program) {
+  std::set<Weights> matrices;
+  for (const Op& op : program.ops) {
+    if (const auto* embed = std::get_if<EmbedOp>(&op)) matrices.insert(embed->table);
+    if (const auto* linear = std::get_if<LinearOp>(&op)) matrices.insert(linear->weights);
+    if (const auto* logits = std::get_if<LogitsOp>(&op)) matrices.insert(logits->head);
+  }
+  int64_t bytes = 0;
+  for (const Weights& matrix : matrices) {
+    const WeightFormat& format = matrix->format();
+    const size_t group_bytes = SizeOf(format.type) + (format.has_zeros ? 1 : 0);
+    bytes += matrix->rows() *
+             (format.RowBytes(matrix->cols()) + format.NumGroups(matrix->cols()) * group_bytes);
+  }
+  return bytes;
+}
+
+// Refuses heads that no back end can run; the CPU takes every size that a GPU does.
+int64_t CacheBytesPerToken(const Program& program) {
+  int64_t bytes = 0;
+  for (const Op& op : program.ops) {
+    const auto* attention = std::get_if<AttentionOp>(&op);
+    if (attention == nullptr) continue;
+    const AttentionShape& shape = attention->shape;
+    if (!cpu::IsSupportedHeadDim(shape.head_dim)) {
+      throw Error(ErrorKind::kBadModel,
+                  fmt::format("the head size is {}, but must be a multiple of 32 up to {}",
+                              shape.head_dim, cpu::kMaxHeadDim));
+    }
+    bytes += 2 * sizeof(uint16_t) * shape.num_kv_heads * shape.head_dim;
+  }
+  return bytes;
+}
+
+Model CheckWholeFolder(const std::filesystem::path& folder, Quantization quantization) {
+  Model model = LoadModel(folder, quantization);
+  Tokenizer::FromFolder(folder);
+  ChatTemplate::Load(folder, "");
+  return model;
+}
+
+void Inspect(const InspectFlags& flags) {
+  const std::filesystem::path folder =
+      ResolveModelConfig(flags.model, flags.revision, HubOptions::FromEnvironment());
+  // A folder of the hub's cache may hold a download that broke off, which is no fault of the model.
+  const bool whole = folder == flags.model && TensorStore::IsIn(folder);
+  const Model model = whole ? CheckWholeFolder(folder, flags.quantization)
+                            : OutlineModel(folder, flags.quantization);
+  const int64_t token_bytes = CacheBytesPerToken(model.program);
+  const double context_gigabytes = static_cast<double>(token_bytes) * model.max_context / 1e9;
+  std::cout << fmt::format(
+      "model:    {}\n"
+      "context:  {} tokens\n"
+      "weights:  {}\n"
+      "KV cache: {} for 1000 tokens, {:.2f} GB for the whole context\n"
+      "servable: yes, going by {}\n",
+      model.description, model.max_context, FormatBytes(MatrixBytes(model.program)),
+      FormatBytes(1000 * token_bytes), context_gigabytes,
+      whole ? "its configuration, tensors, tokenizer and chat template"
+            : "its configuration alone");
+}
+
+}  // namespace
+
+void AddInspectCommand(CLI::App& program) {
+  const auto flags = std::make_shared<InspectFlags>();
+  CLI::App& command =
+      *program.add_subcommand("inspect", "Say what a model needs, and whether it can be served");
+  command.add_option("model", flags->model, "A folder, or a Hugging Face name")->required();
+  command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
+  AddQuantizationFlag(command, flags->quantization);
+  command.callback([flags] { Inspect(*flags); });
+}
+
+}  // namespace nibble
