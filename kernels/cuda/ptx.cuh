@@ -153,10 +153,6 @@ __device__ inline void BulkCopyStreaming(uint32_t to, const void* from, uint32_t
       : "memory");
 }
 
-__device__ inline void BulkPrefetchToL2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
 // ---- Clusters of sm_90. ----
 
 __device__ inline void ClusterArrive() {
