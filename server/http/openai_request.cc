@@ -84,7 +84,7 @@ std::optional<std::string> ParseContent(const Field& content) {
   std::string text;
   for (size_t i = 0; i < content.NumElements(); ++i) {
     const Field part = content.Element(i);
-    const std::string& type = part["type"].String();
+    const std::string type = part["type"].String();
     if (type != "text" && type != "refusal") {
       part["type"].Refuse("must be \"text\": images, audio and files are not supported");
     }
