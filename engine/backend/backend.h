@@ -67,6 +67,8 @@ class Backend {
   virtual void Sample(const SamplePlan& plan) = 0;
   // Waits for the last Sample. The results are valid until the next one.
   virtual std::span<const SampleResult> Collect() = 0;
+  // Waits for the last Forward, and copies the vocab_size logits of its logit_rows[index].
+  virtual void ReadLogits(int index, std::span<float> out) = 0;
 };
 
 // Why no GPU can be used, or nothing when one can.

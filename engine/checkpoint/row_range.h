@@ -15,6 +15,8 @@ class WeightRowRange final : public WeightSource {
         whole_(std::move(whole)),
         first_row_(first_row) {}
 
+  std::span<const int32_t> input_order() const override { return whole_->input_order(); }
+
   void ReadRows(int begin, int end, const WeightRows& out) const override {
     whole_->ReadRows(first_row_ + begin, first_row_ + end, out);
   }

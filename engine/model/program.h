@@ -18,10 +18,11 @@ using ValueId = int;
 // Two operations that hold the same pointer share one packed copy (a tied head).
 using Weights = std::shared_ptr<const WeightSource>;
 
-// out = table[token]
+// out = scale * table[token]
 struct EmbedOp {
   Weights table;
   ValueId out;
+  float scale = 1;
 };
 
 // RMS norm over each run of gain.size() columns: the whole row, or each head. May be in place.
@@ -41,7 +42,8 @@ struct LinearOp {
   std::vector<float> bias;  // Empty when there is none.
 };
 
-// In place: in every head, columns i and i + head_dim / 2 turn by position * frequencies[i].
+// In place: in every head, with n frequencies, columns i and i + n turn by
+// position * frequencies[i] and grow by the table's amplitude.
 struct RotaryOp {
   ValueId queries;
   ValueId keys;
@@ -82,7 +84,11 @@ using Op = std::variant<EmbedOp, NormOp, LinearOp, RotaryOp, AttentionOp, GatedA
                         LogitsOp>;
 
 struct RotaryTable {
-  std::vector<float> frequencies;  // head_dim / 2 of them, in radians a position.
+  std::vector<float> frequencies;  // In radians a position.
+  float amplitude = 1;
+  int unturned_cols = 0;  // At the end of each head. They stay as they are.
+
+  int HeadDim() const { return 2 * static_cast<int>(frequencies.size()) + unturned_cols; }
 };
 
 struct Program {

@@ -27,19 +27,20 @@ void DequantizeInt4(const DequantizeInt4Params& params) {
 
 std::vector<float> WeightRow(const WeightSource& weights, int row) {
   const WeightFormat& format = weights.format();
-  std::vector<uint8_t> values(format.RowBytes(weights.cols()));
-  std::vector<float> scales(format.NumGroups(weights.cols()));
-  std::vector<uint8_t> zeros(scales.size());
-  weights.ReadRows(row, row + 1, {values.data(), scales.data(), zeros.data()});
+  WeightRowBuffer buffer(format, 1, weights.cols());
+  const WeightRows read = buffer.rows();
+  weights.ReadRows(row, row + 1, read);
 
   std::vector<float> result(weights.cols());
   for (int col = 0; col < weights.cols(); ++col) {
+    float& weight = result[weights.input_order().empty() ? col : weights.input_order()[col]];
     if (format.quantized()) {
-      const int level = format.bits == 4 ? Nibble(values.data(), col, false) : values[col];
+      const int level = format.bits == 4 ? Nibble(read.values, col, false) : read.values[col];
       const int group = col / format.group_size;
-      result[col] = scales[group] * (level - zeros[group]);
+      weight = read.scales[group] * (level - read.zeros[group]);
+      if (format.has_offsets) weight += read.offsets[group];
     } else {
-      result[col] = LoadAs(format.type, values.data(), col);
+      weight = LoadAs(format.type, read.values, col);
     }
   }
   return result;

@@ -45,6 +45,7 @@ class FakeBackend : public Backend {
   void Forward(const StepPlan& plan) override;
   void Sample(const SamplePlan& plan) override;
   std::span<const SampleResult> Collect() override;
+  void ReadLogits(int /*index*/, std::span<float> /*out*/) override {}
 
   std::function<void(const StepPlan&)> on_forward;
   int num_overlapped_steps = 0;

@@ -32,7 +32,7 @@ TEST_P(ElementwiseTest, RotaryMatchesTheOracle) {
       const std::vector<float> frequencies = random_.Normals(half);
       const std::vector<float> want = reference::Rotary(head, position, frequencies);
       std::vector<float> turns(head.size(), NAN);
-      cpu::ComputeTurns(frequencies, position, turns.data());
+      cpu::ComputeTurns(frequencies, 1, position, turns.data());
       kernels_.rotate(turns.data(), 2 * half, head.data());
       EXPECT_TRUE(AllClose(head, want, 1e-6)) << half;
     }

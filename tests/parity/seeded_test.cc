@@ -221,6 +221,7 @@ class PageSwappingBackend final : public Backend {
   const BackendInfo& info() const override { return inner_->info(); }
   void Sample(const SamplePlan& plan) override { inner_->Sample(plan); }
   std::span<const SampleResult> Collect() override { return inner_->Collect(); }
+  void ReadLogits(int index, std::span<float> out) override { inner_->ReadLogits(index, out); }
 
   void Forward(const StepPlan& plan) override {
     StepPlan wrong = plan;

@@ -53,6 +53,7 @@ class ScriptedBackend final : public Backend {
   }
 
   std::span<const SampleResult> Collect() override { return results_; }
+  void ReadLogits(int /*index*/, std::span<float> /*out*/) override {}
 
  private:
   const std::string script_;

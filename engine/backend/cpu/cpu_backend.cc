@@ -1,5 +1,7 @@
 #include "engine/backend/cpu/cpu_backend.h"
 
+#include <algorithm>
+
 #include "engine/backend/cpu/executor.h"
 #include "engine/backend/cpu/host_limits.h"
 #include "engine/base/error.h"
@@ -49,6 +51,10 @@ class CpuBackend : public Backend {
   }
 
   std::span<const SampleResult> Collect() override { return results_; }
+
+  void ReadLogits(int index, std::span<float> out) override {
+    std::copy_n(executor_.Logits(index), out.size(), out.begin());
+  }
 
  private:
   const KernelTable& kernels_;

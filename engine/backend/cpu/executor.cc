@@ -69,8 +69,8 @@ void Executor::PlaceRows(std::span<const SampleResult> last_samples) {
   }
   for (size_t table = 0; table < turns_.size(); ++table) {
     for (int row = 0; row < num_rows_; ++row) {
-      ComputeTurns(rotary_tables_[table].frequencies, places_[row].position,
-                   turns_[table].Row(row));
+      ComputeTurns(rotary_tables_[table].frequencies, rotary_tables_[table].amplitude,
+                   places_[row].position, turns_[table].Row(row));
     }
   }
 }
@@ -120,7 +120,9 @@ void Executor::Run(const SelectStage& stage) {
 }
 
 void Executor::Apply(const EmbedRow& op, int row) {
-  UnpackRow(*op.table, places_[row].token, values_[op.out].Row(row));
+  float* out = values_[op.out].Row(row);
+  UnpackRow(*op.table, places_[row].token, out);
+  for (int col = 0; col < op.table->cols; ++col) out[col] *= op.scale;
 }
 
 void Executor::Apply(const NormOp& op, int row) {
@@ -134,7 +136,7 @@ void Executor::Apply(const NormOp& op, int row) {
 void Executor::Apply(const RotaryOp& op, int row) {
   const Rows& turns = turns_[op.table];
   for (const ValueId id : {op.queries, op.keys}) {
-    for (int col = 0; col < values_[id].width; col += turns.width) {
+    for (int col = 0; col < values_[id].width; col += rotary_tables_[op.table].HeadDim()) {
       context_.kernels.rotate(turns.Row(row), turns.width, values_[id].Row(row) + col);
     }
   }

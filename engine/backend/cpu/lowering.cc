@@ -62,7 +62,7 @@ class Lowering {
     std::get<RowStage>(stages_.back()).ops.emplace_back(op);
   }
 
-  void Take(const EmbedOp& op) { Take(EmbedRow{&weights_.Of(*op.table), op.out}); }
+  void Take(const EmbedOp& op) { Take(EmbedRow{&weights_.Of(*op.table), op.out, op.scale}); }
 
   void Take(const AttentionOp& op) {
     const CacheSite site = {op.shape, op.cache_group, num_layers_++};

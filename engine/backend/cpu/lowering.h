@@ -13,6 +13,7 @@ namespace nibble::cpu {
 struct EmbedRow {
   const PackedMatrix* table;
   ValueId out;
+  float scale;
 };
 
 // Rounds a value into the one buffer of int8 blocks, which the next LinearStage reads.

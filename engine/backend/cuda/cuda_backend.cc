@@ -136,6 +136,13 @@ class CudaBackend : public Backend {
   void Sample(const SamplePlan& plan) override { sampler_.Enqueue(plan); }
   std::span<const SampleResult> Collect() override { return sampler_.Collect(); }
 
+  void ReadLogits(int index, std::span<float> out) override {
+    const float* row = model_.logits() + static_cast<size_t>(index) * model_.logits_stride();
+    Check(cudaMemcpyAsync(out.data(), row, out.size_bytes(), cudaMemcpyDeviceToHost, queue_.stream),
+          "copying logits");
+    Check(cudaStreamSynchronize(queue_.stream), "waiting for logits");
+  }
+
  private:
   void AllocateCache(const BackendOptions& options) {
     const Memory now = QueryMemory();
