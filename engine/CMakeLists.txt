@@ -13,6 +13,7 @@ nibble_library(engine_checkpoint FOLDERS checkpoint USES engine_base)
 nibble_library(engine_tokenizer FOLDERS text/tokenizer
   USES engine_base PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 nibble_library(engine_chat FOLDERS text/chat text/jinja USES engine_base PkgConfig::UTF8PROC)
+nibble_library(engine_grammar FOLDERS text/grammar USES engine_tokenizer)
 nibble_library(engine_model FOLDERS model USES engine_checkpoint)
 nibble_library(engine_core FOLDERS . cache scheduler USES engine_base OpenSSL::Crypto)
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@
 #include "kernels/sampling.h"
 
 namespace nibble {
+
+class Grammar;
 
 // kernels/sampling.h defines the filters. The caller has checked the ranges.
 struct SamplingParams {
@@ -42,6 +45,9 @@ struct Request {
   int num_prompt_top_logprobs = -1;  // The same for the prompt, which then bypasses cached pages.
   std::string cache_salt;            // Only requests with equal salts share pages.
   int priority = 0;                  // Lower runs first and is preempted last.
+  // If set, only what it allows is generated. Stop tokens, of which there must be one, are allowed
+  // where it may end; where it must end, they are allowed before min_tokens too.
+  std::shared_ptr<const Grammar> grammar;
 };
 
 enum class FinishReason {
