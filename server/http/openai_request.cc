@@ -149,13 +149,13 @@ std::vector<Prompt> ParsePrompts(const Field& body) {
 }
 
 void ParseSampling(const Field& body, GenerateRequest& request) {
-  body["temperature"].Read(request.temperature);
-  body["top_p"].Read(request.top_p);
+  if (const Field value = body["temperature"]) request.temperature = value.Number();
+  if (const Field value = body["top_p"]) request.top_p = value.Number();
   body["top_k"].Read(request.top_k);
-  body["min_p"].Read(request.min_p);
+  if (const Field value = body["min_p"]) request.min_p = value.Number();
   body["presence_penalty"].Read(request.presence_penalty);
   body["frequency_penalty"].Read(request.frequency_penalty);
-  body["repetition_penalty"].Read(request.repetition_penalty);
+  if (const Field value = body["repetition_penalty"]) request.repetition_penalty = value.Number();
   if (const Field seed = body["seed"]) request.seed = seed.Bits();
   if (!body["logit_bias"]) return;
   for (const auto& [key, bias] : body["logit_bias"].Members()) {

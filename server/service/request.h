@@ -26,11 +26,45 @@ struct ChatMessage {
   std::vector<ToolCall> tool_calls;
 };
 
+struct Tool {
+  std::string name;
+  std::string description;
+  std::string parameters;  // A JSON schema, or empty for a tool that takes none.
+  bool strict = false;     // A schema that cannot be enforced is refused instead of relaxed.
+};
+
+// The JSON array that Conversation::tools wants.
+std::string ToolsJson(const std::vector<Tool>& tools);
+
+struct ToolChoice {
+  enum class Mode { kAuto, kNone, kRequired };
+
+  Mode mode = Mode::kAuto;
+  std::vector<std::string> names;  // The tools that may be called; empty for all.
+  bool parallel = true;            // Whether a reply may hold several calls.
+
+  static ToolChoice Named(const std::string& name) { return {Mode::kRequired, {name}, false}; }
+};
+
 struct Conversation {
   std::vector<ChatMessage> messages;
-  std::string tools;                 // A JSON array, or empty.
+  std::string tools;  // A JSON array in OpenAI's form, which templates print as it is; or empty.
+  ToolChoice tool_choice;
   std::string chat_template_kwargs;  // A JSON object, or empty.
+  // Whether the model should think first. Templates read it as `enable_thinking`.
+  std::optional<bool> thinking;
   bool add_generation_prompt = true;
+  bool continue_final_message = false;  // The reply goes on from the last message's content.
+};
+
+// What a reply's text must look like. Reasoning and tool calls are not bound by it.
+struct OutputFormat {
+  enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice };
+
+  Kind kind = Kind::kText;
+  std::string source;  // The schema, as JSON text, or the regular expression.
+  std::vector<std::string> choices;
+  std::string field = "response_format";  // What an error calls it.
 };
 
 struct TextPrompt {
@@ -52,13 +86,16 @@ struct GenerateRequest {
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;
 
-  double temperature = 1;
-  double top_p = 1;
-  int top_k = 0;  // 0 and -1 keep all.
-  double min_p = 0;
+  OutputFormat format;
+
+  // Those left unset take the model's defaults.
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  std::optional<int> top_k;  // 0 and -1 keep all.
+  std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
   double presence_penalty = 0;
   double frequency_penalty = 0;
-  double repetition_penalty = 1;
   std::map<int32_t, double> logit_bias;
   std::optional<uint64_t> seed;
 

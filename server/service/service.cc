@@ -38,15 +38,16 @@ std::string RandomId() {
 
 // Extreme values are brought to where 32-bit arithmetic still gives what they mean.
 SamplingParams SamplingOf(const GenerateRequest& request) {
-  const double temperature = request.temperature < 1e-5 ? 0 : std::min(request.temperature, 1e9);
+  const double asked = request.temperature.value_or(1);
+  const double temperature = asked < 1e-5 ? 0 : std::min(asked, 1e9);
   return {
       .temperature = static_cast<float>(temperature),
-      .top_p = static_cast<float>(std::max(request.top_p, 1e-9)),
-      .top_k = std::max(request.top_k, 0),
-      .min_p = static_cast<float>(request.min_p),
+      .top_p = static_cast<float>(std::max(request.top_p.value_or(1), 1e-9)),
+      .top_k = std::max(request.top_k.value_or(0), 0),
+      .min_p = static_cast<float>(request.min_p.value_or(0)),
       .presence_penalty = static_cast<float>(request.presence_penalty),
       .frequency_penalty = static_cast<float>(request.frequency_penalty),
-      .repetition_penalty = static_cast<float>(request.repetition_penalty),
+      .repetition_penalty = static_cast<float>(request.repetition_penalty.value_or(1)),
       .logit_bias = {request.logit_bias.begin(), request.logit_bias.end()},
       .seed = request.seed.value_or(RandomBits()),
   };

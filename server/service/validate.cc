@@ -44,13 +44,13 @@ void ValidateLengths(const GenerateRequest& request) {
 }
 
 void ValidateSampling(const GenerateRequest& request, int vocab_size) {
-  RequireRange("temperature", request.temperature, 0, kUnbounded);
-  RequireRange("top_p", request.top_p, 0, 1);
-  RequireRange("top_k", request.top_k, -1, kUnbounded);
-  RequireRange("min_p", request.min_p, 0, 1);
+  RequireRange("temperature", request.temperature.value_or(1), 0, kUnbounded);
+  RequireRange("top_p", request.top_p.value_or(1), 0, 1);
+  RequireRange("top_k", request.top_k.value_or(0), -1, kUnbounded);
+  RequireRange("min_p", request.min_p.value_or(0), 0, 1);
   RequireRange("presence_penalty", request.presence_penalty, -2, 2);
   RequireRange("frequency_penalty", request.frequency_penalty, -2, 2);
-  RequireRange("repetition_penalty", request.repetition_penalty, 0.01, 100);
+  RequireRange("repetition_penalty", request.repetition_penalty.value_or(1), 0.01, 100);
   for (const auto& [token, bias] : request.logit_bias) {
     ValidateTokens({&token, 1}, vocab_size, "logit_bias");
     RequireRange("logit_bias", bias, -100, 100);
