@@ -1,7 +1,7 @@
 // What sampling computes, on every device. For one row of logits:
 //
 //   1. Log-probabilities are taken from the raw logits: logit - log(sum(exp(logits))).
-//   2. Adjustments change single logits.
+//   2. Adjustments change single logits, and a mask turns those it leaves out to -infinity.
 //   3. With temperature 0 the token is the largest logit's, the lowest id on a tie. Otherwise
 //      weight = exp((logit - largest) / temperature), and three filters apply in turn, each keeping
 //      ties: min_p keeps weights >= min_p; top_k the k largest; top_p the fewest largest whose sum
@@ -18,6 +18,11 @@ namespace nibble {
 
 constexpr int32_t kNoToken = -1;
 constexpr int kMaxTopLogprobs = 20;
+
+// A mask allows a token if bit token % 32 of its word token / 32 is set.
+constexpr int32_t kNoMask = -1;
+constexpr int MaskWords(int vocab_size) { return (vocab_size + 31) / 32; }
+constexpr uint32_t MaskBit(int32_t token) { return uint32_t{1} << (token % 32); }
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias, held below +infinity.
 struct LogitAdjustment {
@@ -39,6 +44,7 @@ struct SampleRow {
   // A range of the step's adjustments, in which no token appears twice.
   int32_t adjustments_begin = 0;
   int32_t adjustments_end = 0;
+  int32_t mask_begin = kNoMask;  // Where its mask starts among the step's mask words.
 };
 
 struct TokenLogprob {

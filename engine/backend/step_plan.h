@@ -28,6 +28,7 @@ struct StepPlan {
 struct SamplePlan {
   std::vector<SampleRow> rows;
   std::vector<LogitAdjustment> adjustments;
+  std::vector<uint32_t> masks;  // End to end.
 };
 
 }  // namespace nibble

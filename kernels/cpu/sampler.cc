@@ -1,6 +1,7 @@
 #include "kernels/cpu/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numbers>
@@ -22,15 +23,18 @@ Sampler::Sampler(const KernelTable& kernels, int vocab_size)
       running_sums_(DivideUp(vocab_size, kStretchTokens)) {}
 
 SampleResult Sampler::Sample(const float* logits, const SampleRow& row,
-                             std::span<const LogitAdjustment> adjustments) {
+                             std::span<const LogitAdjustment> adjustments,
+                             std::span<const uint32_t> masks) {
   SampleResult result;
   const float largest = kernels_.largest(logits, vocab_size_);
   if (!std::isfinite(largest)) return result;
 
   if (row.forced_token != kNoToken) {
     result.chosen.token = row.forced_token;
-  } else if (const int count = row.adjustments_end - row.adjustments_begin; count > 0) {
+  } else if (const int count = row.adjustments_end - row.adjustments_begin;
+             count > 0 || row.mask_begin != kNoMask) {
     const float* adjusted = Adjust(logits, adjustments.subspan(row.adjustments_begin, count));
+    if (row.mask_begin != kNoMask) Forbid(&masks[row.mask_begin]);
     result.chosen.token = Choose(adjusted, kernels_.largest(adjusted, vocab_size_), row);
   } else {
     result.chosen.token = Choose(logits, largest, row);
@@ -49,6 +53,20 @@ const float* Sampler::Adjust(const float* logits, std::span<const LogitAdjustmen
     logit = std::min(logit + adjustment.bias, FLT_MAX);
   }
   return adjusted_.get();
+}
+
+void Sampler::Forbid(const uint32_t* mask) {
+  for (int begin = 0; begin < vocab_size_; begin += 32) {
+    const uint32_t word = mask[begin / 32];
+    const int count = std::min(32, vocab_size_ - begin);
+    if (word == 0) {
+      std::fill_n(&adjusted_[begin], count, -INFINITY);
+      continue;
+    }
+    for (uint32_t left = ~word; std::countr_zero(left) < count; left &= left - 1) {
+      adjusted_[begin + std::countr_zero(left)] = -INFINITY;
+    }
+  }
 }
 
 int32_t Sampler::Choose(const float* logits, float largest, const SampleRow& row) {

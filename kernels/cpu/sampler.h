@@ -16,9 +16,10 @@ class Sampler {
  public:
   Sampler(const KernelTable& kernels, int vocab_size);
 
-  // `adjustments` is the whole step's.
+  // `adjustments` and `masks` are the whole step's.
   SampleResult Sample(const float* logits, const SampleRow& row,
-                      std::span<const LogitAdjustment> adjustments);
+                      std::span<const LogitAdjustment> adjustments,
+                      std::span<const uint32_t> masks = {});
 
  private:
   struct Candidate {
@@ -32,6 +33,7 @@ class Sampler {
   };
 
   const float* Adjust(const float* logits, std::span<const LogitAdjustment> adjustments);
+  void Forbid(const uint32_t* mask);  // In adjusted_.
   int32_t Choose(const float* logits, float largest, const SampleRow& row);
   void Score(const float* logits, float largest, int num_top, SampleResult& result);
 

@@ -201,8 +201,20 @@ struct Row {
     return options.adjustments_begin < options.adjustments_end;
   }
 
-  // Every pass adjusts anew, which leaves the raw logit of the chosen token there to be read.
-  __device__ void Adjust(int slice, Logits& logits) const {
+  __device__ bool HasMask() const { return options.mask_begin != kNoMask; }
+
+  __device__ void Forbid(int slice, Logits& logits) const {
+    static_assert(32 % kLogitsPerThread == 0, "a thread's bits lie in one word");
+    const int first = FirstToken(slice);
+    if (!HasMask() || first >= params.vocab_size) return;
+    const uint32_t allowed = params.masks[options.mask_begin + first / 32] >> first % 32;
+#pragma unroll
+    for (int i = 0; i < kLogitsPerThread; ++i) {
+      if ((allowed >> i & 1) == 0) logits[i] = -INFINITY;
+    }
+  }
+
+  __device__ void ApplyAdjustments(int slice, Logits& logits) const {
     if (!HasAdjustments()) return;
     __shared__ float staged[kLogitsPerThread][kSampleThreads];
 #pragma unroll
@@ -220,6 +232,12 @@ struct Row {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kLogitsPerThread; ++i) logits[i] = staged[i][threadIdx.x];
+  }
+
+  // Every pass adjusts anew, which leaves the raw logit of the chosen token there to be read.
+  __device__ void Adjust(int slice, Logits& logits) const {
+    ApplyAdjustments(slice, logits);
+    Forbid(slice, logits);
   }
 
   // True in the row's last block to call it, which then sees what the others wrote before.
@@ -349,7 +367,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   Rank best = BlockMax(BestOf(logits));
   const float slice_largest = LogitOf(best);
   if (scored) SummarizeRaw(row, logits, slice_largest);
-  if (row.HasAdjustments()) {
+  if (row.HasAdjustments() || row.HasMask()) {
     row.Adjust(blockIdx.x, logits);
     best = BlockMax(BestOf(logits));
   }

@@ -26,6 +26,7 @@ struct SampleParams {
   SampleResult* results = nullptr;
   // SampleWorkspaceBytes, zeroed once by its owner and then used with this vocab_size alone.
   void* workspace = nullptr;
+  const uint32_t* masks = nullptr;
 };
 
 size_t SampleWorkspaceBytes(int max_rows, int vocab_size);

@@ -14,13 +14,17 @@ bool AreUsable(std::span<const float> logits) {
 }
 
 std::vector<float> Adjusted(std::span<const float> logits, const SampleRow& row,
-                            std::span<const LogitAdjustment> adjustments) {
+                            std::span<const LogitAdjustment> adjustments,
+                            std::span<const uint32_t> masks) {
   std::vector<float> result(logits.begin(), logits.end());
   for (int i = row.adjustments_begin; i < row.adjustments_end; ++i) {
     const auto& [token, penalty, bias] = adjustments[i];
     const float x = logits[token];
     const float penalized = std::min(x > 0 ? x / penalty : x * penalty, FLT_MAX);
     result[token] = std::min(penalized + bias, FLT_MAX);
+  }
+  for (size_t token = 0; token < result.size() && row.mask_begin != kNoMask; ++token) {
+    if ((masks[row.mask_begin + token / 32] >> token % 32 & 1) == 0) result[token] = -INFINITY;
   }
   return result;
 }
@@ -53,9 +57,10 @@ std::vector<double> LogProbabilities(std::span<const float> logits) {
 }
 
 std::vector<double> TokenChances(std::span<const float> logits, const SampleRow& row,
-                                 std::span<const LogitAdjustment> adjustments) {
+                                 std::span<const LogitAdjustment> adjustments,
+                                 std::span<const uint32_t> masks) {
   if (!AreUsable(logits)) return {};
-  const std::vector<float> adjusted = Adjusted(logits, row, adjustments);
+  const std::vector<float> adjusted = Adjusted(logits, row, adjustments, masks);
   if (!AreUsable(adjusted)) return {};
   const std::vector<int> ids = IdsByLogit(adjusted);
   std::vector<double> weights(logits.size());
@@ -81,12 +86,12 @@ std::vector<double> TokenChances(std::span<const float> logits, const SampleRow&
 }
 
 SampleResult Sample(std::span<const float> logits, const SampleRow& row,
-                    std::span<const LogitAdjustment> adjustments) {
+                    std::span<const LogitAdjustment> adjustments, std::span<const uint32_t> masks) {
   SampleResult result;
   if (!AreUsable(logits)) return result;
   result.chosen.token = row.forced_token;
   if (row.forced_token == kNoToken) {
-    const std::vector<double> chances = TokenChances(logits, row, adjustments);
+    const std::vector<double> chances = TokenChances(logits, row, adjustments, masks);
     double sum = 0;
     for (size_t i = 0; i < chances.size() && sum <= row.uniform; ++i) {
       sum += chances[i];

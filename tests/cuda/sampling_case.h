@@ -18,7 +18,8 @@ class SamplingCase {
  public:
   // Row i samples from logits[i % logits.size()].
   SamplingCase(std::vector<std::vector<float>> logits, std::vector<SampleRow> rows,
-               std::vector<LogitAdjustment> adjustments = {})
+               std::vector<LogitAdjustment> adjustments = {},
+               const std::vector<uint32_t>& masks = {})
       : logits_(std::move(logits)), rows_(std::move(rows)), adjustments_(std::move(adjustments)) {
     const int vocab_size = logits_[0].size();
     const int stride = vocab_size / 4 * 4 + 4;
@@ -29,12 +30,14 @@ class SamplingCase {
     device_logits_ = Upload(padded);
     device_rows_ = Upload(rows_);
     device_adjustments_ = Upload(adjustments_);
+    device_masks_ = Upload(masks);
     tokens_ = MakeDeviceArray<int32_t>(rows_.size(), 0x7F);
     results_ = MakePinnedArray<SampleResult>(rows_.size());
     std::fill_n(results_.get(), rows_.size(), SampleResult{});
     workspace_ = MakeDeviceArray<char>(SampleWorkspaceBytes(rows_.size(), vocab_size));
     params_ = {device_logits_.get(),      vocab_size,    stride,         device_rows_.get(),
-               device_adjustments_.get(), tokens_.get(), results_.get(), workspace_.get()};
+               device_adjustments_.get(), tokens_.get(), results_.get(), workspace_.get(),
+               device_masks_.get()};
   }
 
   void Enqueue(const Queue& queue) const { Sample(queue, params_, rows_); }
@@ -71,6 +74,7 @@ class SamplingCase {
   DeviceArray<float> device_logits_;
   DeviceArray<SampleRow> device_rows_;
   DeviceArray<LogitAdjustment> device_adjustments_;
+  DeviceArray<uint32_t> device_masks_;
   DeviceArray<int32_t> tokens_;
   PinnedArray<SampleResult> results_;
   DeviceArray<char> workspace_;

@@ -102,6 +102,41 @@ TEST_F(GpuSamplingTest, AdjustmentsChangeTheChoiceButNotTheLogProbabilities) {
   CheckSampling({logits}, EveryKindOfRow(), {{8999, 1, FLT_MAX}, {4096, 1e-40, FLT_MAX}});
 }
 
+TEST_F(GpuSamplingTest, AMaskActsAsIfItsGapsWereForbidden) {
+  for (const int size : {1, 33, 4097, 128256}) {
+    const std::vector<float> logits = random_.Normals(size, 3);
+    std::vector<SampleRow> rows;
+    std::vector<uint32_t> masks;
+    std::vector<std::vector<LogitAdjustment>> gaps;
+    for (SampleRow row : EveryKindOfRow()) {
+      for (const float share : {0.F, 0.001F, 0.6F}) {
+        row.uniform = random_.Uniform();
+        row.mask_begin = masks.size();
+        rows.push_back(row);
+        masks.resize(masks.size() + MaskWords(size), ~0U);
+        gaps.emplace_back();
+        for (int token = 0; token < size; ++token) {
+          if (random_.Uniform() < share) continue;
+          masks[row.mask_begin + token / 32] &= ~MaskBit(token);
+          gaps.back().push_back({token, 1, -INFINITY});
+        }
+      }
+    }
+    SamplingCase data({logits}, rows, {}, masks);
+    for (const Queue& queue : Queues()) {
+      data.Enqueue(queue);
+      const std::vector<SampleResult> results = data.TakeResults();
+      for (size_t i = 0; i < rows.size(); ++i) {
+        SampleRow forbidding = rows[i];
+        forbidding.mask_begin = kNoMask;
+        forbidding.adjustments_end = gaps[i].size();
+        EXPECT_TRUE(test::IsAcceptableSample(results[i], logits, forbidding, gaps[i]))
+            << "size " << size << ", row " << i;
+      }
+    }
+  }
+}
+
 TEST_F(GpuSamplingTest, LogitsThatAreNotFiniteSpoilOnlyTheirOwnRow) {
   std::vector<std::vector<float>> logits(5, random_.Normals(9000));
   logits[0][8999] = -NAN;

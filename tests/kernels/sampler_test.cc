@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "kernels/reference/sampling.h"
 #include "tests/kernels/kernel_fixture.h"
 
 namespace nibble::test {
@@ -65,6 +66,32 @@ TEST_P(SamplerTest, AgreesWithTheOracleOnRandomRequests) {
       const SampleResult result = sampler.Sample(logits.data(), row, adjustments);
       ASSERT_TRUE(IsAcceptableSample(result, logits, row, adjustments))
           << "size " << size << ", trial " << trial;
+    }
+  }
+}
+
+TEST_P(SamplerTest, AMaskActsAsIfItsGapsWereForbidden) {
+  for (const int size : {1, 31, 32, 33, 257, 1000}) {
+    cpu::Sampler sampler(kernels_, size);
+    for (int trial = 0; trial < 50; ++trial) {
+      const std::vector<float> logits = RandomLogits(size);
+      const float share = OneOf({0.F, 0.02F, 0.5F, 0.99F});
+      std::vector<uint32_t> masks(3 + MaskWords(size), ~0U);
+      std::vector<LogitAdjustment> gaps;
+      for (int token = 0; token < size; ++token) {
+        if (random_.Uniform() < share) continue;
+        masks[3 + token / 32] &= ~MaskBit(token);
+        gaps.push_back({token, 1, -INFINITY});
+      }
+      SampleRow forbidding = RandomRow(size);
+      SampleRow masked = forbidding;
+      forbidding.adjustments_end = static_cast<int32_t>(gaps.size());
+      masked.mask_begin = 3;
+      for (const SampleResult& result : {sampler.Sample(logits.data(), masked, {}, masks),
+                                         reference::Sample(logits, masked, {}, masks)}) {
+        ASSERT_TRUE(IsAcceptableSample(result, logits, forbidding, gaps))
+            << "size " << size << ", trial " << trial;
+      }
     }
   }
 }

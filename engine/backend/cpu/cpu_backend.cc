@@ -45,8 +45,8 @@ class CpuBackend : public Backend {
   void Sample(const SamplePlan& plan) override {
     results_.resize(plan.rows.size());
     pool_.ForEach(static_cast<int>(plan.rows.size()), [&](int row, int thread) {
-      results_[row] =
-          samplers_[thread].Sample(executor_.Logits(row), plan.rows[row], plan.adjustments);
+      results_[row] = samplers_[thread].Sample(executor_.Logits(row), plan.rows[row],
+                                               plan.adjustments, plan.masks);
     });
   }
 

@@ -13,7 +13,8 @@ DeviceSampler::DeviceSampler(const Queue& queue, const SampleParams& buffers, in
   params_.results = results_.get();
   // Penalties adjust every distinct token of a sequence. This is room for a thousand a row; the
   // worst case, the whole vocabulary in every row, would be most of a gigabyte.
-  Reserve(max_rows * (sizeof(SampleRow) + 1024 * sizeof(LogitAdjustment)));
+  Reserve(max_rows * (sizeof(SampleRow) + 1024 * sizeof(LogitAdjustment) +
+                      MaskWords(buffers.vocab_size) * sizeof(uint32_t)));
 }
 
 void DeviceSampler::Reserve(size_t bytes) {
@@ -27,11 +28,14 @@ void DeviceSampler::Enqueue(const SamplePlan& plan) {
   num_rows_ = plan.rows.size();
   if (num_rows_ > 0) {
     const size_t row_bytes = num_rows_ * sizeof(SampleRow);
-    const size_t bytes = row_bytes + plan.adjustments.size() * sizeof(LogitAdjustment);
+    const size_t masks_offset = row_bytes + plan.adjustments.size() * sizeof(LogitAdjustment);
+    const size_t bytes = masks_offset + plan.masks.size() * sizeof(uint32_t);
     Reserve(bytes);
     std::copy(plan.rows.begin(), plan.rows.end(), reinterpret_cast<SampleRow*>(host_plan_.get()));
     std::copy(plan.adjustments.begin(), plan.adjustments.end(),
               reinterpret_cast<LogitAdjustment*>(host_plan_.get() + row_bytes));
+    std::copy(plan.masks.begin(), plan.masks.end(),
+              reinterpret_cast<uint32_t*>(host_plan_.get() + masks_offset));
     Check(cudaMemcpyAsync(device_plan_.get(), host_plan_.get(), bytes, cudaMemcpyHostToDevice,
                           copy_stream_.get()),
           "uploading a sample plan");
@@ -39,6 +43,7 @@ void DeviceSampler::Enqueue(const SamplePlan& plan) {
     Check(cudaStreamWaitEvent(queue_.stream, copied_.get()), "ordering streams");
     params_.rows = reinterpret_cast<const SampleRow*>(device_plan_.get());
     params_.adjustments = reinterpret_cast<const LogitAdjustment*>(device_plan_.get() + row_bytes);
+    params_.masks = reinterpret_cast<const uint32_t*>(device_plan_.get() + masks_offset);
     Sample(queue_, params_, plan.rows);
   }
   Check(cudaEventRecord(sampled_.get(), queue_.stream), "recording an event");
