@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -194,6 +195,18 @@ std::shared_ptr<const WeightSource> Quantize(std::shared_ptr<const WeightSource>
   }
   const int bits = quantization == Quantization::kInt4 ? 4 : 8;
   return std::make_shared<QuantizingWeights>(std::move(weights), bits, layer);
+}
+
+Quantization ImpliedQuantization(const JsonNode& config, Quantization asked) {
+  const JsonNode version = config["nibble"]["format_version"];
+  // A model that another tool has expanded and saved again keeps our key, but not the settings.
+  if (!version.present() || !config["quantization_config"].present()) return asked;
+  const int64_t number = version.Integer(1, std::numeric_limits<int>::max());
+  if (number > kQuantizedFormatVersion) {
+    version.Refuse("is " + std::to_string(number) + ", but this release reads only up to " +
+                   std::to_string(kQuantizedFormatVersion) + "; use a newer nibble");
+  }
+  return asked == Quantization::kNone ? Quantization::kInt8 : asked;
 }
 
 }  // namespace nibble

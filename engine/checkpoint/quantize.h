@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/checkpoint/json_node.h"
 #include "kernels/weights.h"
 
 namespace nibble {
@@ -20,5 +21,14 @@ enum class Quantization {
 // large for an fp16 scale, makes ReadRows throw an Error(kBadModel) that names `layer`.
 std::shared_ptr<const WeightSource> Quantize(std::shared_ptr<const WeightSource> weights,
                                              Quantization quantization, const std::string& layer);
+
+// `nibble quantize` records this in config.json, as nibble.format_version. Every release must open
+// the folders of every version up to its own.
+//   1: compressed-tensors, with the embedding table and the head plain, and served in 8 bits.
+constexpr int kQuantizedFormatVersion = 1;
+
+// How to load a folder with this config.json: as `asked`, or as `nibble quantize` meant it to be if
+// nothing was asked. Throws Error(kBadModel) for a later format version.
+Quantization ImpliedQuantization(const JsonNode& config, Quantization asked);
 
 }  // namespace nibble
