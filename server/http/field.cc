@@ -53,6 +53,12 @@ Field Field::Element(size_t index) const {
           name_ + "[" + std::to_string(index) + "]"};
 }
 
+std::vector<Field> Field::Elements() const {
+  std::vector<Field> elements;
+  for (size_t i = 0; *this && i < NumElements(); ++i) elements.push_back(Element(i));
+  return elements;
+}
+
 std::vector<std::pair<std::string, Field>> Field::Members() const {
   Require(value_ != nullptr && value_->is_object(), "an object");
   std::vector<std::pair<std::string, Field>> members;
@@ -114,6 +120,9 @@ void Field::Read(int& target) const {
 }
 void Field::Read(std::optional<int>& target) const {
   if (*this) target = Int();
+}
+void Field::Read(std::optional<double>& target) const {
+  if (*this) target = Number();
 }
 
 void Field::Refuse(const std::string& complaint) const { RefuseField(name_, complaint); }

@@ -27,6 +27,7 @@ class Field {
   Field operator[](const char* key) const;  // Absent if this is.
   size_t NumElements() const;
   Field Element(size_t index) const;
+  std::vector<Field> Elements() const;  // None if this is absent.
   std::vector<std::pair<std::string, Field>> Members() const;
 
   const std::string& String() const;
@@ -43,6 +44,7 @@ class Field {
   void Read(double& target) const;
   void Read(int& target) const;
   void Read(std::optional<int>& target) const;
+  void Read(std::optional<double>& target) const;
 
   [[noreturn]] void Refuse(const std::string& complaint) const;
 
