@@ -12,7 +12,7 @@ struct CoreSpeed {
   double plain = 1;
 
   double For(const WeightFormat& format) const {
-    return format.bits == 4 ? int4 : format.bits == 8 ? int8 : plain;
+    return !format.quantized() ? plain : format.bits < 6 ? int4 : int8;
   }
 };
 

@@ -13,13 +13,19 @@ constexpr int kCacheLine = 64;
 // 16 rows of 4 bytes fill a cache line, and a whole number of vectors on every instruction set.
 constexpr int kPanelRows = 16;
 constexpr int kBlockCols = 32;
+// One row's levels in a run of columns make a 32-bit word, which is what a lane multiplies at once.
+constexpr int kRunCols = 4;
+constexpr int kBlockRuns = kBlockCols / kRunCols;
 
-// A matrix as panels of kPanelRows rows, the last padded with zeros. A panel is one stream:
+// A matrix as panels of kPanelRows rows, the last padded with zeros. A panel is one stream. Plain
+// weights are [col][row]. Quantized ones come a block of columns at a time:
 //
-//   plain       [col][row] weights
-//   quantized   for each group: [row] scales, [row] zeros if it has them, then its levels as
-//     8 bits    [col / 4][row][col % 4] bytes, signed: level - 128
-//     4 bits    [col / 8][row][col % 4] bytes: the low nibble if col % 8 < 4, else the high
+//   if a two-level super-group starts   [row] scales, [row] offsets
+//   for each group that starts          [row] scales, [row] offsets, [row] zeros
+//   the levels                          `bits` lines of [row][col % 4] bytes: see kLevelPieces
+//
+// Offsets and zeros are there only if the format has them. Zeros are bytes, as are the scales and
+// offsets of a two-level group; the rest have the format's type.
 struct PackedMatrix {
   uint8_t* data = nullptr;
   size_t panel_bytes = 0;
@@ -28,11 +34,48 @@ struct PackedMatrix {
   WeightFormat format;
 };
 
+// `width` bits of a level, from bit `shift` of its byte in one of the block's lines.
+struct LevelPiece {
+  int line;
+  int shift;
+  int width;
+};
+
+// For each run of a block, the pieces of its levels, the lowest first. As many runs as can be are
+// whole, and cost one mask to unpack; the others are cut to fit the bits that are left.
+using BlockPieces = LevelPiece[kBlockRuns][3];
+// clang-format off
+template <int kBits>
+inline constexpr BlockPieces kLevelPieces = {
+    {{0, 0, 8}}, {{1, 0, 8}}, {{2, 0, 8}}, {{3, 0, 8}},
+    {{4, 0, 8}}, {{5, 0, 8}}, {{6, 0, 8}}, {{7, 0, 8}}};
+template <>
+inline constexpr BlockPieces kLevelPieces<6> = {
+    {{0, 0, 6}}, {{1, 0, 6}}, {{2, 0, 6}}, {{0, 6, 2}, {1, 6, 2}, {2, 6, 2}},
+    {{3, 0, 6}}, {{4, 0, 6}}, {{5, 0, 6}}, {{3, 6, 2}, {4, 6, 2}, {5, 6, 2}}};
+template <>
+inline constexpr BlockPieces kLevelPieces<5> = {
+    {{0, 0, 5}}, {{1, 0, 5}}, {{0, 5, 3}, {1, 5, 2}},
+    {{2, 0, 5}}, {{3, 0, 5}}, {{2, 5, 3}, {3, 5, 2}},
+    {{4, 0, 5}}, {{4, 5, 3}, {1, 7, 1}, {3, 7, 1}}};
+template <>
+inline constexpr BlockPieces kLevelPieces<4> = {
+    {{0, 0, 4}}, {{0, 4, 4}}, {{1, 0, 4}}, {{1, 4, 4}},
+    {{2, 0, 4}}, {{2, 4, 4}}, {{3, 0, 4}}, {{3, 4, 4}}};
+// clang-format on
+
+// Products count every level as if it were shifted to the top of a byte, so that the middle level
+// is this at any width.
+constexpr int kMiddleLevel = 128;
+
 // kBlockCols activations of one token, each being scale * level.
 struct ActivationBlock {
   int8_t levels[kBlockCols];  // From -127 to 127.
   float scale;
-  float sum;  // Of the rounded activations: what a zero point is multiplied by.
+  // -kMiddleLevel times the sum of the rounded activations: of all, and of each half. Adding it to
+  // a product takes the middle level off every weight.
+  float centering;
+  float half_centerings[2];
 };
 
 // Rows of activations, dense. Plain weights read `values`, and quantized weights `blocks`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace nibble::cpu {
@@ -10,14 +11,20 @@ namespace {
 // Enough rows to make a read worth its cost, and few enough to stay in the core's own cache.
 constexpr int kRowsPerRead = 4 * kPanelRows;
 
-size_t GroupHeaderBytes(const WeightFormat& format) {
-  return static_cast<size_t>(kPanelRows) * (SizeOf(format.type) + (format.has_zeros ? 1 : 0));
+size_t FactorBytes(const WeightFormat& format) {
+  return static_cast<size_t>(kPanelRows) * SizeOf(format.type);
 }
 
 size_t PanelBytes(const WeightSource& source) {
   const WeightFormat& format = source.format();
-  return kPanelRows * format.RowBytes(source.cols()) +
-         format.NumGroups(source.cols()) * GroupHeaderBytes(format);
+  const size_t cols = source.cols();
+  if (!format.quantized()) return kPanelRows * format.RowBytes(source.cols());
+  const size_t num_factors = format.has_offsets ? 2 : 1;
+  const size_t group_bytes = num_factors * (format.two_level ? kPanelRows : FactorBytes(format)) +
+                             (format.has_zeros ? kPanelRows : 0);
+  const size_t super_group_bytes = format.two_level ? num_factors * FactorBytes(format) : 0;
+  return kPanelRows * cols * format.bits / 8 + format.NumGroups(source.cols()) * group_bytes +
+         cols / kSuperGroupCols * super_group_bytes;
 }
 
 size_t MatrixBytes(const WeightSource& source) {
@@ -25,62 +32,215 @@ size_t MatrixBytes(const WeightSource& source) {
   return DivideUp<size_t>(bytes, kCacheLine) * kCacheLine;
 }
 
-// Reorders nibbles 01 23 45 67 into 04 15 26 37.
-uint32_t PairNibbles(uint32_t word) {
-  const uint32_t bytes = (word ^ word >> 8) & 0x0000FF00;
-  word ^= bytes | bytes << 8;
-  const uint32_t nibbles = (word ^ word >> 4) & 0x00F000F0;
-  return word ^ (nibbles | nibbles << 4);
+// One word of each of four rows.
+using FourWords = uint32_t __attribute__((vector_size(16)));
+
+// Reads four words from each of four rows, and gives word i of all rows as words[i].
+void LoadTransposed(const uint8_t* from, size_t row_bytes, FourWords* words) {
+  FourWords rows[4];
+#pragma GCC unroll 4
+  for (int row = 0; row < 4; ++row) std::memcpy(&rows[row], from + row * row_bytes, 16);
+  const FourWords low[] = {__builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5),
+                           __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5)};
+  const FourWords high[] = {__builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7),
+                            __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7)};
+  words[0] = __builtin_shufflevector(low[0], low[1], 0, 1, 4, 5);
+  words[1] = __builtin_shufflevector(low[0], low[1], 2, 3, 6, 7);
+  words[2] = __builtin_shufflevector(high[0], high[1], 0, 1, 4, 5);
+  words[3] = __builtin_shufflevector(high[0], high[1], 2, 3, 6, 7);
 }
 
-// Turns [row][word] into [word][row] for one panel's rows, converting each word.
-template <typename Word, typename Convert>
-void Interleave(const uint8_t* from, size_t row_bytes, size_t run_bytes, uint8_t* to,
-                Convert convert) {
-  for (size_t at = 0; at < run_bytes; at += sizeof(Word), to += kPanelRows * sizeof(Word)) {
+// Reorders nibbles 01 23 45 67 into 04 15 26 37.
+FourWords PairNibbles(FourWords words) {
+  const FourWords bytes = (words ^ words >> 8) & 0x0000FF00;
+  words ^= bytes | bytes << 8;
+  const FourWords nibbles = (words ^ words >> 4) & 0x00F000F0;
+  return words ^ (nibbles | nibbles << 4);
+}
+
+// Four rows' part of a block's lines.
+template <int kBits>
+void CutIntoLines(const uint8_t* from, size_t row_bytes, FourWords (&lines)[kBits]) {
+  if constexpr (kBits == 4) {
+    LoadTransposed(from, row_bytes, lines);
+#pragma GCC unroll 4
+    for (FourWords& line : lines) line = PairNibbles(line);
+  } else {
+    FourWords runs[kBlockRuns];
+    LoadTransposed(from, row_bytes, runs);
+    LoadTransposed(from + kBlockCols / 2, row_bytes, runs + kBlockRuns / 2);
+#pragma GCC unroll 8
+    for (int run = 0; run < kBlockRuns; ++run) {
+#pragma GCC unroll 3
+      for (const LevelPiece& piece : kLevelPieces<kBits>[run]) {
+        lines[piece.line] |= (runs[run] & 0x01010101U * ((1U << piece.width) - 1)) << piece.shift;
+        runs[run] >>= piece.width;
+      }
+    }
+  }
+}
+
+template <int kBits>
+void PackLevels(const uint8_t* from, size_t row_bytes, uint8_t* to) {
+  for (int row = 0; row < kPanelRows; row += 4) {
+    FourWords lines[kBits] = {};
+    CutIntoLines(from + row * row_bytes, row_bytes, lines);
+#pragma GCC unroll 8
+    for (int line = 0; line < kBits; ++line) {
+      std::memcpy(to + line * kCacheLine + row * kRunCols, &lines[line], sizeof(FourWords));
+    }
+  }
+}
+
+// Turns [row][col] into [col][row].
+template <typename Word>
+void PackPlainPanel(const uint8_t* from, size_t row_bytes, uint8_t* to) {
+  for (size_t at = 0; at < row_bytes; at += sizeof(Word), to += kPanelRows * sizeof(Word)) {
     Word words[kPanelRows];
 #pragma GCC unroll 16
     for (int row = 0; row < kPanelRows; ++row) {
       std::memcpy(&words[row], from + row * row_bytes + at, sizeof(Word));
     }
-    for (Word& word : words) word = convert(word);
     std::memcpy(to, words, sizeof(words));
   }
 }
 
-void PackPlainPanel(const PackedMatrix& matrix, const uint8_t* values, uint8_t* to) {
-  const size_t row_bytes = matrix.format.RowBytes(matrix.cols);
-  const auto keep = [](auto word) { return word; };
-  if (matrix.format.type == DType::kF32) {
-    Interleave<uint32_t>(values, row_bytes, row_bytes, to, keep);
-  } else {
-    Interleave<uint16_t>(values, row_bytes, row_bytes, to, keep);
-  }
-}
+// Writes the stream of one quantized panel.
+class PanelWriter {
+ public:
+  PanelWriter(const PackedMatrix& matrix, const WeightRows& rows, uint8_t* to)
+      : format_(matrix.format), cols_(matrix.cols), rows_(rows), to_(to) {}
 
-void PackQuantizedPanel(const PackedMatrix& matrix, const WeightRows& rows, uint8_t* to) {
-  const WeightFormat format = matrix.format;
-  const size_t row_bytes = format.RowBytes(matrix.cols);
-  const size_t run_bytes = format.RowBytes(format.group_size);
-  const size_t num_groups = format.NumGroups(matrix.cols);
-  for (size_t group = 0; group < num_groups; ++group) {
-    uint8_t* zeros = to + kPanelRows * SizeOf(format.type);
-    for (int row = 0; row < kPanelRows; ++row) {
-      StoreAs(format.type, to, row, rows.scales[row * num_groups + group]);
-      if (format.has_zeros) zeros[row] = rows.zeros[row * num_groups + group];
+  void Write() {
+    const auto pack_levels = format_.bits == 4   ? PackLevels<4>
+                             : format_.bits == 5 ? PackLevels<5>
+                             : format_.bits == 6 ? PackLevels<6>
+                                                 : PackLevels<8>;
+    for (int col = 0, group = 0; col < cols_; col += kBlockCols) {
+      if (format_.two_level && col % kSuperGroupCols == 0) WriteSuperGroup(col);
+      for (; group * format_.group_size < col + kBlockCols; ++group) WriteGroup(group);
+      pack_levels(rows_.values + format_.RowBytes(col), format_.RowBytes(cols_), to_);
+      to_ += format_.bits * kCacheLine;
     }
-    to += GroupHeaderBytes(format);
-    const uint8_t* from = rows.values + group * run_bytes;
-    if (format.bits == 4) {
-      Interleave<uint32_t>(from, row_bytes, run_bytes, to,
-                           [](uint32_t word) { return PairNibbles(word); });
-    } else {
-      Interleave<uint32_t>(from, row_bytes, run_bytes, to,
-                           [](uint32_t word) { return word ^ 0x80808080; });
-    }
-    to += kPanelRows * run_bytes;
   }
-}
+
+ private:
+  template <typename OfRow>
+  void WriteFactors(OfRow of_row) {
+    const DType type = format_.type;
+    uint8_t* to = std::exchange(to_, to_ + FactorBytes(format_));
+    for (int row = 0; row < kPanelRows; ++row) StoreAs(type, to, row, of_row(row));
+  }
+
+  template <typename OfRow>
+  void WriteBytes(OfRow of_row) {
+    uint8_t* to = std::exchange(to_, to_ + kPanelRows);
+    for (int row = 0; row < kPanelRows; ++row) to[row] = of_row(row);
+  }
+
+  void WriteSuperGroup(int col) {
+    const SuperGroup* supers = rows_.super_groups + col / kSuperGroupCols;
+    const size_t stride = cols_ / kSuperGroupCols;
+    WriteFactors([=](int row) { return supers[row * stride].scale; });
+    if (format_.has_offsets) WriteFactors([=](int row) { return supers[row * stride].offset; });
+  }
+
+  void WriteSteps(int col) {
+    const SuperGroup* supers = rows_.super_groups + col / kSuperGroupCols;
+    const size_t stride = cols_ / kSuperGroupCols;
+    const int i = col % kSuperGroupCols / format_.group_size;
+    WriteBytes([=](int row) { return supers[row * stride].scale_steps[i]; });
+    if (!format_.has_offsets) return;
+    WriteBytes([=](int row) { return supers[row * stride].offset_steps[i]; });
+  }
+
+  void WriteGroup(int group) {
+    const auto of = [group, stride = format_.NumGroups(cols_)](const auto* values) {
+      return [=](int row) { return values[row * stride + group]; };
+    };
+    if (format_.two_level) {
+      WriteSteps(group * format_.group_size);
+    } else {
+      WriteFactors(of(rows_.scales));
+      if (format_.has_offsets) WriteFactors(of(rows_.offsets));
+    }
+    if (format_.has_zeros) WriteBytes(of(rows_.zeros));
+  }
+
+  const WeightFormat format_;
+  const int cols_;
+  const WeightRows rows_;
+  uint8_t* to_;
+};
+
+// Follows one row through the stream of a quantized panel.
+class PanelRowReader {
+ public:
+  PanelRowReader(const WeightFormat& format, const uint8_t* panel, int lane)
+      : format_(format), at_(panel), lane_(lane) {}
+
+  void Read(int cols, float* out) {
+    const int span = std::min(format_.group_size, kBlockCols);
+    Group groups[2];
+    for (int col = 0; col < cols; col += kBlockCols, at_ += format_.bits * kCacheLine) {
+      if (format_.two_level && col % kSuperGroupCols == 0) super_group_ = NextFactors();
+      for (int i = 0; i < kBlockCols; i += span) {
+        if ((col + i) % format_.group_size == 0) groups[i / span] = NextGroup();
+      }
+      for (int i = 0; i < kBlockCols; ++i) {
+        const Group& group = groups[i < span ? 0 : 1];
+        out[col + i] = group.scale * static_cast<float>(Level(i) - group.zero);
+        if (format_.has_offsets) out[col + i] += group.offset;
+      }
+    }
+  }
+
+ private:
+  struct Group {
+    float scale = 0;
+    float offset = 0;
+    int zero = 0;
+  };
+
+  uint8_t NextByte() { return std::exchange(at_, at_ + kPanelRows)[lane_]; }
+
+  float NextFactor() {
+    return LoadAs(format_.type, std::exchange(at_, at_ + FactorBytes(format_)), lane_);
+  }
+
+  Group NextFactors() { return {NextFactor(), format_.has_offsets ? NextFactor() : 0}; }
+
+  Group NextSteps() {
+    return {super_group_.scale * static_cast<int8_t>(NextByte()),
+            format_.has_offsets ? super_group_.offset * NextByte() : 0};
+  }
+
+  Group NextGroup() {
+    Group group = format_.two_level ? NextSteps() : NextFactors();
+    group.zero = format_.has_zeros ? NextByte() : format_.FixedZero();
+    return group;
+  }
+
+  int Level(int col) const {
+    const BlockPieces& pieces = format_.bits == 4   ? kLevelPieces<4>
+                                : format_.bits == 5 ? kLevelPieces<5>
+                                : format_.bits == 6 ? kLevelPieces<6>
+                                                    : kLevelPieces<8>;
+    const uint8_t* bytes = at_ + lane_ * kRunCols + col % kRunCols;
+    int level = 0;
+    int filled = 0;
+    for (const LevelPiece& piece : pieces[col / kRunCols]) {
+      level |= (bytes[piece.line * kCacheLine] >> piece.shift & ((1 << piece.width) - 1)) << filled;
+      filled += piece.width;
+    }
+    return level;
+  }
+
+  const WeightFormat format_;
+  const uint8_t* at_;
+  const int lane_;
+  Group super_group_;
+};
 
 struct PackTask {
   const WeightSource* source;
@@ -93,30 +253,37 @@ struct RowBuffer {
   std::vector<uint8_t> values;
   std::vector<float> scales;
   std::vector<uint8_t> zeros;
+  std::vector<float> offsets;
+  std::vector<SuperGroup> super_groups;
 };
 
 void PackRows(const PackTask& task, RowBuffer& buffer) {
   const PackedMatrix& matrix = *task.matrix;
-  const size_t row_bytes = matrix.format.RowBytes(matrix.cols);
-  const size_t num_groups = matrix.format.NumGroups(matrix.cols);
+  const WeightFormat& format = matrix.format;
+  const size_t row_bytes = format.RowBytes(matrix.cols);
+  const size_t num_groups = format.NumGroups(matrix.cols);
   const int num_rows = std::min(kRowsPerRead, matrix.rows - task.first_row);
   if (num_rows % kPanelRows != 0) buffer = {};  // Fresh zeros pad the last panel.
-  buffer.values.resize(kRowsPerRead * row_bytes);
-  buffer.scales.resize(kRowsPerRead * num_groups);
-  buffer.zeros.resize(kRowsPerRead * num_groups);
   const auto rows_from = [&](int row) {
-    return WeightRows{buffer.values.data() + row * row_bytes,
-                      buffer.scales.data() + row * num_groups,
-                      buffer.zeros.data() + row * num_groups};
+    const auto part = [row](auto& array, size_t width) {
+      if (array.size() < kRowsPerRead * width) array.resize(kRowsPerRead * width);
+      return array.data() + row * width;
+    };
+    return WeightRows{
+        part(buffer.values, row_bytes), part(buffer.scales, num_groups),
+        part(buffer.zeros, num_groups), part(buffer.offsets, format.has_offsets ? num_groups : 0),
+        part(buffer.super_groups, format.two_level ? matrix.cols / kSuperGroupCols : 0)};
   };
   task.source->ReadRows(task.first_row, task.first_row + num_rows, rows_from(0));
 
   for (int row = 0; row < num_rows; row += kPanelRows) {
     uint8_t* panel = matrix.data + (task.first_row + row) / kPanelRows * matrix.panel_bytes;
-    if (matrix.format.quantized()) {
-      PackQuantizedPanel(matrix, rows_from(row), panel);
+    if (format.quantized()) {
+      PanelWriter(matrix, rows_from(row), panel).Write();
+    } else if (format.type == DType::kF32) {
+      PackPlainPanel<uint32_t>(rows_from(row).values, row_bytes, panel);
     } else {
-      PackPlainPanel(matrix, rows_from(row).values, panel);
+      PackPlainPanel<uint16_t>(rows_from(row).values, row_bytes, panel);
     }
   }
 }
@@ -151,27 +318,14 @@ PackedWeights::PackedWeights(ThreadPool& pool, std::span<const WeightSource* con
 }
 
 void UnpackRow(const PackedMatrix& matrix, int row, float* out) {
-  const WeightFormat& format = matrix.format;
-  const uint8_t* at = matrix.data + row / kPanelRows * matrix.panel_bytes;
+  const uint8_t* panel = matrix.data + row / kPanelRows * matrix.panel_bytes;
   const int lane = row % kPanelRows;
-  if (!format.quantized()) {
-    for (int col = 0; col < matrix.cols; ++col) {
-      out[col] = LoadAs(format.type, at, col * kPanelRows + lane);
-    }
+  if (matrix.format.quantized()) {
+    PanelRowReader(matrix.format, panel, lane).Read(matrix.cols, out);
     return;
   }
-  for (int group = 0; group < format.NumGroups(matrix.cols); ++group) {
-    const float scale = LoadAs(format.type, at, lane);
-    const int zero =
-        format.has_zeros ? at[kPanelRows * SizeOf(format.type) + lane] : 1 << (format.bits - 1);
-    at += GroupHeaderBytes(format);
-    const uint8_t* words = at + lane * 4;
-    for (int col = 0; col < format.group_size; ++col) {
-      const int level = format.bits == 4 ? words[col / 8 * kCacheLine + col % 4] >> (col & 4) & 15
-                                         : words[col / 4 * kCacheLine + col % 4] ^ 0x80;
-      *out++ = scale * static_cast<float>(level - zero);
-    }
-    at += kPanelRows * format.RowBytes(format.group_size);
+  for (int col = 0; col < matrix.cols; ++col) {
+    out[col] = LoadAs(matrix.format.type, panel, col * kPanelRows + lane);
   }
 }
 

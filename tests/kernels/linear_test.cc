@@ -12,21 +12,44 @@
 namespace nibble::test {
 namespace {
 
-const WeightFormat kFormats[] = {{4, 32, true, DType::kF16},  {4, 32, false, DType::kBF16},
-                                 {4, 96, true, DType::kF32},  {4, 192, false, DType::kF16},
-                                 {8, 32, false, DType::kF16}, {8, 64, true, DType::kBF16},
-                                 {8, 192, true, DType::kF32}, {.type = DType::kF16},
-                                 {.type = DType::kBF16},      {.type = DType::kF32}};
+std::vector<WeightFormat> EveryKindOfFormat() {
+  std::vector<WeightFormat> formats = {{4, 32, true, DType::kF16},
+                                       {4, 32, false, DType::kBF16},
+                                       {4, 96, true, DType::kF32},
+                                       {4, 192, false, DType::kF16},
+                                       {8, 32, false, DType::kF16},
+                                       {8, 64, true, DType::kBF16},
+                                       {8, 192, true, DType::kF32},
+                                       {.type = DType::kF16},
+                                       {.type = DType::kBF16},
+                                       {.type = DType::kF32},
+                                       {4, 16, true, DType::kF16},
+                                       {5, 16, false, DType::kF32},
+                                       {6, 64, true, DType::kF16},
+                                       {8, 16, false, DType::kBF16, true},
+                                       {6, 64, true, DType::kF32, false, true}};
+  formats.insert(formats.end(), std::begin(kGgufFormats), std::end(kGgufFormats));
+  return formats;
+}
 
-// Every level is the same, and every scale 1.
+const std::vector<WeightFormat> kFormats = EveryKindOfFormat();
+
+// Three super-groups, or an odd number of groups of 192: more than the kernels unpack at once.
+int ColsFor(const WeightFormat& format) {
+  return !format.quantized() ? 37 : format.two_level ? 768 : 576;
+}
+
+// One block in which every level is the same, and every scale 1.
 class ConstantWeights : public WeightSource {
  public:
-  ConstantWeights(int bits, uint8_t byte) : WeightSource(1, 32, {bits, 32, true}), byte_(byte) {}
+  ConstantWeights(const WeightFormat& format, int level)
+      : WeightSource(1, 32, format), byte_(format.bits == 4 ? 0x11 * level : level) {}
 
   void ReadRows(int /*begin*/, int /*end*/, const WeightRows& out) const override {
     std::memset(out.values, byte_, format().RowBytes(cols()));
-    out.scales[0] = 1;
-    out.zeros[0] = 1;
+    std::fill_n(out.scales, format().NumGroups(cols()), 1);
+    std::fill_n(out.zeros, format().NumGroups(cols()),
+                format().has_zeros ? 1 : format().FixedZero());
   }
 
  private:
@@ -77,16 +100,16 @@ TEST_P(LinearTest, RoundsActivationsToTheNearestLevel) {
       largest = std::max(largest, std::abs(block.levels[i]));
     }
     EXPECT_EQ(largest, spread > 0 ? 127 : 0);
-    EXPECT_EQ(block.sum, block.scale * sum);
+    EXPECT_EQ(block.centering, -block.scale * sum * cpu::kMiddleLevel);
   }
 }
 
 TEST_P(LinearTest, MatchesTheOracleAroundEveryTileSize) {
-  const std::pair<int, int> sizes[] = {{1, 0},  {1, 1},  {15, 2},   {16, 3}, {17, 4}, {63, 5},
-                                       {64, 6}, {65, 7}, {130, 11}, {3, 95}, {3, 96}, {18, 97}};
+  const std::pair<int, int> sizes[] = {{1, 0}, {1, 1}, {65, 1}, {15, 2}, {16, 3}, {17, 4}, {63, 5},
+                                       {3, 7}, {3, 8}, {33, 9}, {2, 31}, {2, 96}, {2, 97}};
   for (const WeightFormat& format : kFormats) {
     for (const auto& [rows, tokens] : sizes) {
-      const int cols = format.quantized() ? 192 : 37;
+      const int cols = ColsFor(format);
       const RandomWeights weights(rows, cols, format, random_.Bits());
       const std::vector<float> in = Inputs(tokens * cols);
       const std::vector<float> bias = random_.Normals(tokens % 2 * rows);
@@ -98,11 +121,14 @@ TEST_P(LinearTest, MatchesTheOracleAroundEveryTileSize) {
 }
 
 TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
-  for (const int bits : {4, 8}) {
-    for (const uint8_t byte : {0x00, 0xFF}) {
-      for (const float value : {-127.F, 127.F}) {
-        const ConstantWeights weights(bits, byte);
-        const std::vector<float> in(32, value);
+  for (const int bits : {4, 5, 6, 8}) {
+    for (const WeightFormat& format :
+         {WeightFormat{bits, 32, true}, {bits, 32, false}, {bits, 16, false}}) {
+      for (const int level : {0, (1 << bits) - 1}) {
+        const ConstantWeights weights(format, level);
+        std::vector<float> in(32, 127);
+        EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
+        in.resize(21 * 32, -127);
         EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
       }
     }
@@ -112,9 +138,10 @@ TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
 TEST_P(LinearTest, AnInputThatIsNotFiniteSpoilsItsOwnTokenAlone) {
   for (const WeightFormat& format : kFormats) {
     for (const float bad : {NAN, INFINITY}) {
-      std::vector<float> in = Inputs(2 * 192);
-      in[random_.Int(0, 192)] = bad;
-      const std::vector<float> out = Multiply(context_, RandomWeights(1, 192, format, 1), in);
+      const int cols = ColsFor(format);
+      std::vector<float> in = Inputs(2 * cols);
+      in[random_.Int(0, cols)] = bad;
+      const std::vector<float> out = Multiply(context_, RandomWeights(1, cols, format, 1), in);
       EXPECT_FALSE(std::isfinite(out[0])) << FormatName(format);
       EXPECT_TRUE(std::isfinite(out[1])) << FormatName(format);
     }
@@ -122,14 +149,14 @@ TEST_P(LinearTest, AnInputThatIsNotFiniteSpoilsItsOwnTokenAlone) {
 }
 
 TEST_P(LinearTest, ATokenGetsTheSameBitsInAnyBatch) {
-  constexpr size_t kRows = 70;
-  constexpr size_t kCols = 192;
+  constexpr size_t kRows = 38;
+  const std::vector<float> in = random_.Normals(105 * 768);
   for (const WeightFormat& format : kFormats) {
-    const RandomWeights weights(kRows, kCols, format, 1);
-    const std::vector<float> in = random_.Normals(105 * kCols);
-    const std::vector<float> whole = Multiply(context_, weights, in);
+    const size_t cols = ColsFor(format);
+    const RandomWeights weights(kRows, cols, format, 1);
+    const std::vector<float> whole = Multiply(context_, weights, {in.data(), 105 * cols});
     for (size_t first = 0, count = 1; first < 105; first += count++) {
-      EXPECT_TRUE(SameBits(Multiply(lone_context_, weights, {&in[first * kCols], count * kCols}),
+      EXPECT_TRUE(SameBits(Multiply(lone_context_, weights, {&in[first * cols], count * cols}),
                            {&whole[first * kRows], count * kRows}))
           << FormatName(format) << ", " << count << " tokens";
     }
@@ -166,7 +193,7 @@ TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
 TEST(PackedWeights, GiveBackEveryRowExactly) {
   cpu::ThreadPool pool(2);
   for (const WeightFormat& format : kFormats) {
-    const RandomWeights weights(70, 192, format, 1);
+    const RandomWeights weights(70, ColsFor(format), format, 1);
     const WeightSource* sources[] = {&weights};
     const cpu::PackedWeights packed(pool, sources);
     for (int row = 0; row < weights.rows(); ++row) {

@@ -1,117 +1,216 @@
-// Products of one panel of weights with a few tokens, and the conversions that go with them.
+// Products of one panel of weights with some tokens. Every path gives a sum the same terms in the
+// same order, and integer products are exact, so a token's result does not depend on the others.
 #pragma once
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/panel_reader.h"
 
 namespace nibble::cpu {
 namespace {
 
 // How far ahead of its loads a stream of weights is fetched: some times memory's latency.
 constexpr int kPrefetchBytes = 3072;
+// Unpacked, this many blocks take a third of the first-level cache.
+constexpr int kChunkBlocks = 16;
 
-inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
-  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-  for (int block = 0; block < num_blocks; ++block, in += kBlockCols) {
-    // As integers, magnitudes keep their order and NaN is the largest.
-    I32 magnitudes = {};
-    NIBBLE_UNROLL
-    for (int i = 0; i < kBlockCols; i += kLanes) {
-      magnitudes = larger(magnitudes, reinterpret_cast<I32>(Load(in + i)) & 0x7FFFFFFF);
+// A value for each of some tokens and each row of a panel.
+template <typename Vector, int kTokens>
+using Tile = Vector[kTokens][kPanelVectors];
+
+#define NIBBLE_FOR_TILE(t, v) \
+  NIBBLE_FOR(t, kTokens)      \
+    NIBBLE_FOR(v, kPanelVectors)
+
+// The same block of several tokens.
+struct TokenBlocks {
+  const ActivationBlock* first;
+  size_t stride;
+
+  NIBBLE_INLINE const ActivationBlock& operator[](int token) const { return first[token * stride]; }
+
+  template <typename Form>
+  NIBBLE_INLINE F32 Centering(int token, int span) const {
+    const ActivationBlock& block = (*this)[token];
+    return Splat(Form::kSpans == 1 ? block.centering : block.half_centerings[span]);
+  }
+
+  NIBBLE_INLINE U32 Run(int token, int run) const {
+    uint32_t word = 0;
+    std::memcpy(&word, (*this)[token].levels + run * kRunCols, sizeof(word));
+    return word + U32{};
+  }
+};
+
+// The integer products over runs [first, first + kRuns) of a block.
+template <typename Dot, int kRuns, int kTokens, typename Block>
+NIBBLE_INLINE void MultiplyRuns(const Block& block, const TokenBlocks& in, int first,
+                                Tile<I32, kTokens>& dots) {
+  constexpr int kRunsPerSum = Dot::kRunsPerSum < kRuns ? Dot::kRunsPerSum : kRuns;
+  Tile<I32, kTokens> partial = {};
+  NIBBLE_FOR(i, kRuns) {
+    U32 levels[kPanelVectors];
+    NIBBLE_FOR(v, kPanelVectors) levels[v] = block.Levels(first + i, v);
+    NIBBLE_FOR_TILE(t, v) {
+      const U32 inputs = in.Run(t, first + i);
+      partial[t][v] = i % kRunsPerSum == 0 ? Dot::Multiply(levels[v], inputs)
+                                           : Dot::Add(partial[t][v], levels[v], inputs);
+      Pin(partial[t][v]);
     }
-    const auto largest = __builtin_bit_cast(float, ReduceLanes(magnitudes, larger));
-    const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    F32 sums = {};
-    NIBBLE_UNROLL
-    for (int i = 0; i < kBlockCols; i += kLanes) {
-      const F32 shifted = MulAdd(Load(in + i), Splat(inverse), Splat(kRounder));
-      StoreLowBytes(reinterpret_cast<I32>(shifted), out[block].levels + i);
-      sums += shifted - kRounder;
+    if ((i + 1) % kRunsPerSum != 0) continue;
+    NIBBLE_FOR_TILE(t, v) {
+      dots[t][v] = Dot::Total(partial[t][v]) + (i < kRunsPerSum ? I32{} : dots[t][v]);
+      Pin(dots[t][v]);
     }
-    out[block].scale = largest / 127;
-    out[block].sum = out[block].scale * SumOfLanes(sums);
   }
 }
 
-// A group's weights are scales * stored level + offsets.
-struct GroupScales {
-  F32 scales[kPanelVectors];
-  F32 offsets[kPanelVectors];
-};
+// Scales a span's integer products and adds them to the sums. Each step covers the whole tile
+// before the next begins, so that no operation waits in the scheduler for the one before it.
+template <typename Form, int kTokens>
+NIBBLE_INLINE void AddSpan(const Tile<I32, kTokens>& dots, const SpanFactors& factors,
+                           const TokenBlocks& in, int span, Tile<F32, kTokens>& sums) {
+  Tile<F32, kTokens> terms;
+  NIBBLE_FOR_TILE(t, v) Pin(terms[t][v] = ToFloat(dots[t][v]));
+  NIBBLE_FOR_TILE(t, v) {
+    const F32 scale = Splat(in[t].scale);
+    Pin(terms[t][v] = Form::kOffsets || Form::Dot::kCentered
+                          ? terms[t][v] * scale
+                          : MulAdd(terms[t][v], scale, in.Centering<Form>(t, span)));
+  }
+  NIBBLE_FOR_TILE(t, v) {
+    Pin(terms[t][v] = MulAdd(terms[t][v], factors.scales[v], sums[t][v]));
+  }
+  NIBBLE_FOR_TILE(t, v) {
+    sums[t][v] = Form::kOffsets
+                     ? MulAdd(factors.offsets[v], in.Centering<Form>(t, span), terms[t][v])
+                     : terms[t][v];
+  }
+}
 
-// Reads a group's header and returns where its levels start.
-template <int kBits>
-NIBBLE_INLINE const uint8_t* ReadGroup(const WeightFormat& format, const uint8_t* at,
-                                       GroupScales& group) {
-  NIBBLE_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    group.scales[v] = format.type == DType::kF16    ? LoadF16(at + v * kLanes * 2)
-                      : format.type == DType::kBF16 ? LoadBF16(at + v * kLanes * 2)
-                                                    : Load(at + v * kLanes * 4);
+template <typename Form, int kTokens, typename Block>
+NIBBLE_INLINE void AddBlock(const Block& block, const TokenBlocks& in, Tile<F32, kTokens>& sums) {
+  constexpr int kRuns = kBlockRuns / Form::kSpans;
+  NIBBLE_FOR(span, Form::kSpans) {
+    Tile<I32, kTokens> dots = {};
+    MultiplyRuns<typename Form::Dot, kRuns>(block, in, span * kRuns, dots);
+    AddSpan<Form>(dots, block.spans[span], in, span, sums);
   }
-  at += kPanelRows * (format.type == DType::kF32 ? 4 : 2);
-  NIBBLE_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const F32 zeros = format.has_zeros ? ToFloat(LoadU8(at + v * kLanes) - (kBits == 8 ? 128 : 0))
-                                       : Splat(kBits == 8 ? 0 : 8);
-    group.offsets[v] = group.scales[v] * -zeros;
-  }
-  return format.has_zeros ? at + kPanelRows : at;
 }
 
 template <int kTokens>
-NIBBLE_INLINE void StoreTile(const F32 (&sums)[kTokens][kPanelVectors], float* out) {
-  NIBBLE_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    NIBBLE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) Store(sums[t][v], out + t * kPanelRows + v * kLanes);
-  }
+NIBBLE_INLINE void StoreTile(const Tile<F32, kTokens>& sums, float* out) {
+  NIBBLE_FOR_TILE(t, v) Store(sums[t][v], out + t * kPanelRows + v * kLanes);
 }
 
-template <int kBits, int kTokens>
-[[gnu::noinline]] void MultiplyQuantized(const PackedMatrix& matrix, const uint8_t* at,
-                                         const ActivationBlock* in, float* out) {
-  constexpr int kBlockBytes = kPanelRows * kBlockCols * kBits / 8;
-  const WeightFormat format = matrix.format;
-  const size_t stride = matrix.cols / kBlockCols;
-  F32 sums[kTokens][kPanelVectors] = {};
-  GroupScales group = {};
-  int cols_left_in_group = 0;
-  for (const ActivationBlock* end = in + stride; in < end; ++in) {
-    // One line more than the levels take, for the header.
-    NIBBLE_UNROLL
-    for (int i = 0; i <= kBlockBytes; i += kCacheLine) __builtin_prefetch(at + kPrefetchBytes + i);
-    if (cols_left_in_group == 0) {
-      at = ReadGroup<kBits>(format, at, group);
-      cols_left_in_group = format.group_size;
-    }
-    F32 dots[kTokens][kPanelVectors];
-    DotBlock<kBits>(at, in, stride, dots);
-    NIBBLE_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      const ActivationBlock& block = in[t * stride];
-      NIBBLE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const F32 shifted = MulAdd(group.offsets[v], Splat(block.sum), sums[t][v]);
-        sums[t][v] = MulAdd(dots[t][v], group.scales[v] * block.scale, shifted);
-      }
-    }
-    at += kBlockBytes;
-    cols_left_in_group -= kBlockCols;
+// Fetches a block's levels, and a line more for its scales.
+template <typename Form>
+NIBBLE_INLINE void PrefetchBlock(const uint8_t* at) {
+  NIBBLE_UNROLL
+  for (int line = 0; line <= Form::kBits; ++line) __builtin_prefetch(at + line * kCacheLine);
+}
+
+// A lone token multiplies levels as they are unpacked, while memory streams in.
+template <typename Form>
+[[gnu::noinline]] void MultiplyPacked(const PackedMatrix& matrix, const uint8_t* panel,
+                                      const ActivationBlock* in, float* out) {
+  PanelReader<Form> reader(matrix.format, panel);
+  Tile<F32, 1> sums = {};
+  for (const ActivationBlock* end = in + matrix.cols / kBlockCols; in < end; ++in) {
+    PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
+    AddBlock<Form>(reader.Next(), {in, 0}, sums);
   }
   StoreTile(sums, out);
 }
 
+template <typename Form>
+struct Chunk {
+  UnpackedBlock<Form> blocks[kChunkBlocks];
+  int num_blocks;
+  // The next chunk's weights, until a tile has fetched them.
+  const uint8_t* upcoming;
+};
+
+template <typename Form, int kTokens>
+[[gnu::noinline]] void AddChunk(Chunk<Form>& chunk, TokenBlocks in, float* out) {
+  Tile<F32, kTokens> sums;
+  NIBBLE_FOR_TILE(t, v) sums[t][v] = Load(out + t * kPanelRows + v * kLanes);
+  const uint8_t* upcoming = chunk.upcoming;
+  chunk.upcoming = nullptr;
+  for (int i = 0; i < chunk.num_blocks; ++i, ++in.first) {
+    if (upcoming != nullptr) PrefetchBlock<Form>(upcoming + i * (Form::kBits + 1) * kCacheLine);
+    AddBlock<Form>(chunk.blocks[i], in, sums);
+  }
+  StoreTile(sums, out);
+}
+
+// Covers the tokens with tiles of kTokens, and the rest with tiles of half as many.
+template <typename Form, int kTokens>
+void AddChunkToTiles(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* out) {
+  for (; num_tokens >= kTokens; num_tokens -= kTokens) {
+    AddChunk<Form, kTokens>(chunk, in, out);
+    in.first += kTokens * in.stride;
+    out += kTokens * kPanelRows;
+  }
+  if constexpr (kTokens > 1) AddChunkToTiles<Form, kTokens / 2>(chunk, in, num_tokens, out);
+}
+
+// Several tokens share the unpacking, a chunk of columns at a time.
+template <typename Form>
+void MultiplyUnpacked(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
+                      float* out) {
+  const int num_blocks = matrix.cols / kBlockCols;
+  PanelReader<Form> reader(matrix.format, panel);
+  alignas(kCacheLine) Chunk<Form> chunk;
+  std::memset(out, 0, sizeof(float) * in.num_tokens * kPanelRows);
+  for (int first = 0; first < num_blocks; first += kChunkBlocks) {
+    chunk.num_blocks = Min(kChunkBlocks, num_blocks - first);
+    for (int i = 0; i < chunk.num_blocks; ++i) chunk.blocks[i].Unpack(reader.Next());
+    chunk.upcoming = reader.position();
+    AddChunkToTiles<Form, kIntegerTileTokens>(
+        chunk, {in.blocks + first, static_cast<size_t>(num_blocks)}, in.num_tokens, out);
+  }
+}
+
+template <typename Form, bool kTiled = true>
+void MultiplyForm(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
+                  float* out) {
+  if (kTiled && in.num_tokens > 1) {
+    if constexpr (kTiled) MultiplyUnpacked<Form>(matrix, panel, in, out);
+  } else {
+    for (size_t token = 0; token < static_cast<size_t>(in.num_tokens); ++token) {
+      MultiplyPacked<Form>(matrix, panel, in.blocks + token * matrix.cols / kBlockCols,
+                           out + token * kPanelRows);
+    }
+  }
+  for (int i = 0; i < in.num_tokens * kPanelRows; i += kLanes) {
+    Store(Load(out + i) * (1 / Form::kLevelUnit), out + i);
+  }
+}
+
+// Two spans with offsets serve any format. Kernels take long to compile, so only the formats that
+// checkpoints are known to have get their own.
+template <int kBits>
+auto ChooseForm(const WeightFormat& format) {
+  [[maybe_unused]] const bool offsets = format.has_zeros || format.has_offsets;
+  if constexpr (kIntegerTileTokens > 1 && kBits == 6) {
+    if (format.group_size < kBlockCols && !offsets) return MultiplyForm<BlockForm<6, 2, false>>;
+  } else if constexpr (kIntegerTileTokens > 1) {
+    if (format.group_size >= kBlockCols) {
+      return offsets ? MultiplyForm<BlockForm<kBits, 1, true>>
+                     : MultiplyForm<BlockForm<kBits, 1, false>>;
+    }
+  }
+  return MultiplyForm<BlockForm<kBits, 2, true>, false>;
+}
+
 template <DType kType, int kTokens>
 [[gnu::noinline]] void MultiplyPlain(const uint8_t* at, const float* in, size_t cols, float* out) {
-  constexpr int kVectorBytes = kLanes * (kType == DType::kF32 ? 4 : 2);
-  F32 sums[kTokens][kPanelVectors] = {};
+  Tile<F32, kTokens> sums = {};
   for (size_t col = 0; col < cols; ++col) {
     __builtin_prefetch(at + kPrefetchBytes);
     NIBBLE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v, at += kVectorBytes) {
+    for (int v = 0; v < kPanelVectors; ++v, at += kVectorBytes<kType>) {
       const F32 weights = LoadTyped<kType>(at);
-      NIBBLE_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
+      NIBBLE_FOR(t, kTokens) {
         sums[t][v] = MulAdd(weights, Splat(in[t * cols + col]), sums[t][v]);
       }
     }
@@ -121,48 +220,22 @@ template <DType kType, int kTokens>
 
 inline void MultiplyPanel(const PackedMatrix& matrix, int panel, const Activations& in,
                           float* out) {
+  const WeightFormat& format = matrix.format;
   const uint8_t* weights = matrix.data + panel * matrix.panel_bytes;
-  const size_t cols = matrix.cols;
-  if (matrix.format.bits != 0) {
-    ForEachTile<kIntegerTileTokens>(0, in.num_tokens, [&]<int kTokens>(int token, Count<kTokens>) {
-      const auto multiply =
-          matrix.format.bits == 4 ? MultiplyQuantized<4, kTokens> : MultiplyQuantized<8, kTokens>;
-      multiply(matrix, weights, in.blocks + token * cols / kBlockCols, out + token * kPanelRows);
-    });
-    return;
+  if (format.bits != 0) {
+    const auto multiply = format.bits == 4   ? ChooseForm<4>(format)
+                          : format.bits == 5 ? ChooseForm<5>(format)
+                          : format.bits == 6 ? ChooseForm<6>(format)
+                                             : ChooseForm<8>(format);
+    return multiply(matrix, weights, in, out);
   }
+  const size_t cols = matrix.cols;
   ForEachTile<kFloatTilePanels>(0, in.num_tokens, [&]<int kTokens>(int token, Count<kTokens>) {
-    const DType type = matrix.format.type;
-    const auto multiply = type == DType::kBF16  ? MultiplyPlain<DType::kBF16, kTokens>
-                          : type == DType::kF16 ? MultiplyPlain<DType::kF16, kTokens>
-                                                : MultiplyPlain<DType::kF32, kTokens>;
+    const auto multiply = format.type == DType::kBF16  ? MultiplyPlain<DType::kBF16, kTokens>
+                          : format.type == DType::kF16 ? MultiplyPlain<DType::kF16, kTokens>
+                                                       : MultiplyPlain<DType::kF32, kTokens>;
     multiply(weights, in.values + token * cols, cols, out + token * kPanelRows);
   });
-}
-
-inline void DequantizeRow(const DequantizeInt4Params& params, int64_t row) {
-  static_assert(kLanes <= 8, "a vector must not span two groups");
-  // Flipping a signed nibble's top bit adds 8 to it, which the zero point's own flip takes back.
-  const uint32_t flip = params.is_signed ? 0x88888888 : 0;
-  const uint8_t* packed = params.packed + row * params.packed_stride / 2;
-  uint16_t* out = params.out + row * params.out_stride;
-  const U32 shifts = reinterpret_cast<U32>(LaneIndices() * 4);
-  for (int col = 0, group = 0; col < params.cols; ++group) {
-    int zero = 8;
-    if (params.zeros != nullptr) {
-      const int64_t index = row * params.zero_stride + group;
-      zero = (params.zeros[index / 2] ^ flip) >> (index % 2 * 4) & 15;
-    }
-    uint16_t copies[kLanes];
-    for (uint16_t& copy : copies) copy = params.scales[row * params.scale_stride + group];
-    const F32 scale = LoadF16(copies);
-    for (const int end = Min(col + params.group_size, params.cols); col < end; col += kLanes) {
-      uint32_t word = 0;
-      std::memcpy(&word, packed + col / 2, kLanes / 2);
-      const I32 levels = reinterpret_cast<I32>((word ^ flip) >> shifts & 15) - zero;
-      StoreF16(scale * ToFloat(levels), out + col);
-    }
-  }
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = kPanelRows / kLanes;
 // Tile sizes: the panels of float sums that fit in registers, and the tokens of an integer tile.
 constexpr int kFloatTilePanels = 2;
-constexpr int kIntegerTileTokens = 2;
+constexpr int kIntegerTileTokens = 1;
 
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -27,6 +27,7 @@ bool Any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 // Loads of one narrow element a lane.
 I32 LoadU8(const uint8_t* from) { return I32{from[0], from[1], from[2], from[3]}; }
+I32 LoadI8(const uint8_t* from) { return (LoadU8(from) ^ 128) - 128; }
 
 U32 LoadU16(const void* from) {
   uint16_t __attribute__((vector_size(2 * kLanes))) halves;
@@ -53,28 +54,37 @@ void StoreLowBytes(I32 values, int8_t* to) {
   for (int i = 0; i < kLanes; ++i) to[i] = static_cast<int8_t>(values[i]);
 }
 
-// The exact dot products of one block of a panel's levels with the same block of each token, which
-// lie `stride` blocks apart. They stay below 2^24, so floats can sum them.
-template <int kBits, int kTokens>
-void DotBlock(const uint8_t* levels, const ActivationBlock* in, size_t stride,
-              F32 (&dots)[kTokens][kPanelVectors]) {
-  constexpr int kColsPerWord = 32 / kBits;
-  std::memset(dots, 0, sizeof(dots));
-  for (int col = 0; col < kBlockCols; ++col) {
-    const int shift = col % 4 * 8 + col % kColsPerWord / 4 * 4;
-#pragma GCC unroll 4
-    for (int v = 0; v < kPanelVectors; ++v) {
-      U32 words;
-      std::memcpy(&words, levels + col / kColsPerWord * kCacheLine + v * sizeof(U32), sizeof(U32));
-      const I32 level = kBits == 4 ? reinterpret_cast<I32>(words >> shift & 15)
-                                   : reinterpret_cast<I32>(words << (24 - shift)) >> 24;
-      for (int t = 0; t < kTokens; ++t) {
-        const auto activation = static_cast<float>(in[t * stride].levels[col]);
-        dots[t][v] += __builtin_convertvector(level, F32) * activation;
-      }
-    }
+// Keeps the compiler from moving the work that makes `value`, where its own order is slower.
+template <typename Vector>
+void Pin(Vector& /*value*/) {}
+
+// Exact dot products. Each lane has a run of one row's levels and a run of one token's activations.
+template <int kBits>
+struct IntegerDot {
+  // Whether a level counts less kMiddleLevel.
+  static constexpr bool kCentered = true;
+  // How many runs a partial sum may take in.
+  static constexpr int kRunsPerSum = kBlockRuns;
+
+  // From a level in the low bits of each byte to what Add() takes.
+  static U32 Prepare(U32 levels) { return levels << (8 - kBits) ^ 0x80808080; }
+
+  static I32 Add(I32 partial, U32 levels, U32 inputs) {
+    using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+    const auto even = [](U32 bytes) { return reinterpret_cast<I16>(bytes << 8) >> 8; };
+    const auto odd = [](U32 bytes) { return reinterpret_cast<I16>(bytes) >> 8; };
+    const auto pairs =
+        reinterpret_cast<U32>(even(levels) * even(inputs) + odd(levels) * odd(inputs));
+    return partial + (reinterpret_cast<I32>(pairs << 16) >> 16) +
+           (reinterpret_cast<I32>(pairs) >> 16);
   }
-}
+
+  // Starts a partial sum.
+  static I32 Multiply(U32 levels, U32 inputs) { return Add(I32{}, levels, inputs); }
+
+  // The value of a partial sum, with levels counted as if shifted to the top of their bytes.
+  static I32 Total(I32 partial) { return partial; }
+};
 
 }  // namespace
 }  // namespace nibble::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/simd/attend.h"
+#include "kernels/cpu/simd/convert.h"
 #include "kernels/cpu/simd/matmul.h"
 #include "kernels/cpu/simd/rowwise.h"
 

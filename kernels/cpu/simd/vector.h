@@ -6,6 +6,9 @@
 // Arrays of vectors live in registers only when the loops over them are unrolled and inlined.
 #define NIBBLE_UNROLL _Pragma("GCC unroll 16")
 #define NIBBLE_INLINE [[gnu::always_inline]] inline
+// A lambda would do, but GCC inlines it too late to keep what it captures out of memory.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define NIBBLE_FOR(index, count) NIBBLE_UNROLL for (int index = 0; index < (count); ++index)
 
 namespace nibble::cpu {
 namespace {
@@ -35,6 +38,9 @@ inline F32 Load(const void* from) {
 }
 
 inline void Store(F32 values, float* to) { std::memcpy(to, &values, sizeof(values)); }
+
+template <DType kType>
+constexpr int kVectorBytes = kType == DType::kF32 ? 4 * kLanes : 2 * kLanes;
 
 template <DType kType>
 NIBBLE_INLINE F32 LoadTyped(const void* from) {

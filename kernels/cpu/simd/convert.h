@@ -1,0 +1,63 @@
+// Activations into int8 blocks, and int4 weights into fp16.
+#pragma once
+
+#include "kernels/cpu/simd/vector.h"
+
+namespace nibble::cpu {
+namespace {
+
+inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
+  for (const ActivationBlock* end = out + num_blocks; out < end; ++out, in += kBlockCols) {
+    // As integers, magnitudes keep their order and NaN is the largest.
+    I32 magnitudes = {};
+    NIBBLE_UNROLL
+    for (int i = 0; i < kBlockCols; i += kLanes) {
+      magnitudes = larger(magnitudes, reinterpret_cast<I32>(Load(in + i)) & 0x7FFFFFFF);
+    }
+    const auto largest = __builtin_bit_cast(float, ReduceLanes(magnitudes, larger));
+    const float inverse = largest > 1e-30F ? 127 / largest : 0;
+    F32 sums[2] = {};
+    NIBBLE_UNROLL
+    for (int i = 0; i < kBlockCols; i += kLanes) {
+      const F32 shifted = MulAdd(Load(in + i), Splat(inverse), Splat(kRounder));
+      StoreLowBytes(reinterpret_cast<I32>(shifted), out->levels + i);
+      sums[2 * i / kBlockCols] += shifted - kRounder;
+    }
+    const float halves[2] = {-kMiddleLevel * SumOfLanes(sums[0]),
+                             -kMiddleLevel * SumOfLanes(sums[1])};
+    out->scale = largest / 127;
+    out->centering = out->scale * (halves[0] + halves[1]);
+    for (int half = 0; half < 2; ++half) out->half_centerings[half] = out->scale * halves[half];
+  }
+}
+
+inline void DequantizeRow(const DequantizeInt4Params& params, int64_t row) {
+  constexpr int kStep = kLanes < 8 ? kLanes : 8;  // A step must not span two groups.
+  // Flipping a signed nibble's top bit adds 8 to it, which the zero point's own flip takes back.
+  const uint32_t flip = params.is_signed ? 0x88888888 : 0;
+  const uint8_t* packed = params.packed + row * params.packed_stride / 2;
+  uint16_t* out = params.out + row * params.out_stride;
+  const U32 shifts = reinterpret_cast<U32>(LaneIndices() % kStep * 4);
+  for (int col = 0, group = 0; col < params.cols; ++group) {
+    int zero = 8;
+    if (params.zeros != nullptr) {
+      const int64_t index = row * params.zero_stride + group;
+      zero = (params.zeros[index / 2] ^ flip) >> (index % 2 * 4) & 15;
+    }
+    uint16_t copies[kLanes];
+    for (uint16_t& copy : copies) copy = params.scales[row * params.scale_stride + group];
+    const F32 scale = LoadF16(copies);
+    for (const int end = Min(col + params.group_size, params.cols); col < end; col += kStep) {
+      uint32_t word = 0;
+      std::memcpy(&word, packed + col / 2, kStep / 2);
+      const I32 levels = reinterpret_cast<I32>((word ^ flip) >> shifts & 15) - zero;
+      uint16_t halves[kLanes];
+      StoreF16(scale * ToFloat(levels), halves);
+      std::memcpy(out + col, halves, kStep * sizeof(uint16_t));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nibble::cpu

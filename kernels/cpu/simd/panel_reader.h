@@ -1,0 +1,158 @@
+// Unpacks the stream of a quantized panel (see PackedMatrix) into vectors, a block at a time.
+#pragma once
+
+#include "kernels/cpu/simd/vector.h"
+
+namespace nibble::cpu {
+namespace {
+
+// What the arithmetic needs to know of a format. A span is the columns of a block that share a
+// scale. Without offsets, every zero is the middle level.
+template <int kBitsOfLevel, int kSpansOfBlock, bool kHasOffsets>
+struct BlockForm {
+  static constexpr int kBits = kBitsOfLevel;
+  static constexpr int kSpans = kSpansOfBlock;
+  static constexpr bool kOffsets = kHasOffsets;
+  static constexpr float kLevelUnit = 1 << (8 - kBits);
+  using Dot = IntegerDot<kBits>;
+};
+
+// A span adds scales * its product + offsets * the activations' centering to a panel's sums,
+// which are too large by Form::kLevelUnit until the end.
+struct SpanFactors {
+  F32 scales[kPanelVectors];
+  F32 offsets[kPanelVectors];
+};
+
+// A block that is still packed.
+template <typename Form>
+struct PackedBlock {
+  const uint8_t* lines;
+  SpanFactors spans[Form::kSpans];
+
+  NIBBLE_INLINE U32 Levels(int run, int vector) const {
+    U32 levels = {};
+    int filled = 0;
+    NIBBLE_UNROLL
+    for (const LevelPiece& piece : kLevelPieces<Form::kBits>[run]) {
+      if (piece.width == 0) break;
+      const auto bytes =
+          reinterpret_cast<U32>(Load(lines + piece.line * kCacheLine + vector * sizeof(U32)));
+      levels |= bytes >> (piece.shift - filled) & 0x01010101U * ((1U << piece.width) - 1) << filled;
+      filled += piece.width;
+    }
+    return Form::Dot::Prepare(levels);
+  }
+};
+
+// A block that has been unpacked for many tokens to use.
+template <typename Form>
+struct UnpackedBlock {
+  U32 levels[kBlockRuns][kPanelVectors];
+  SpanFactors spans[Form::kSpans];
+
+  NIBBLE_INLINE U32 Levels(int run, int vector) const { return levels[run][vector]; }
+
+  NIBBLE_INLINE void Unpack(const PackedBlock<Form>& block) {
+    NIBBLE_FOR(v, kPanelVectors) {
+      NIBBLE_FOR(run, kBlockRuns) levels[run][v] = block.Levels(run, v);
+      NIBBLE_FOR(span, Form::kSpans) {
+        spans[span].scales[v] = block.spans[span].scales[v];
+        if (Form::kOffsets) spans[span].offsets[v] = block.spans[span].offsets[v];
+      }
+    }
+  }
+};
+
+template <typename Form>
+class PanelReader {
+ public:
+  NIBBLE_INLINE PanelReader(const WeightFormat& format, const uint8_t* panel)
+      : format_(format), at_(panel) {}
+
+  NIBBLE_INLINE const uint8_t* position() const { return at_; }
+
+  // Valid until the next call.
+  NIBBLE_INLINE const PackedBlock<Form>& Next() {
+    if (col_ == group_end_) {
+      if (format_.two_level && col_ % kSuperGroupCols == 0) ReadFactors(super_group_);
+      ReadGroup(block_.spans[0]);
+      if constexpr (Form::kSpans == 2) {
+        if (Form::kOffsets && format_.group_size >= kBlockCols) {
+          block_.spans[1] = block_.spans[0];
+        } else {
+          ReadGroup(block_.spans[1]);
+        }
+      }
+    }
+    block_.lines = Take(Form::kBits * kCacheLine);
+    col_ += kBlockCols;
+    return block_;
+  }
+
+ private:
+  // Turns an offset into the factor of the activations' centering.
+  static constexpr float kOffsetUnit = -Form::kLevelUnit / kMiddleLevel;
+  static constexpr int kMiddle = 1 << (Form::kBits - 1);
+  static constexpr int kCenter = Form::Dot::kCentered ? kMiddle : 0;
+
+  NIBBLE_INLINE bool HasOffsets() const { return Form::kOffsets && format_.has_offsets; }
+
+  NIBBLE_INLINE const uint8_t* Take(int bytes) { return (at_ += bytes) - bytes; }
+
+  template <DType kType>
+  NIBBLE_INLINE void ReadAs(F32 (&values)[kPanelVectors]) {
+    NIBBLE_FOR(v, kPanelVectors) values[v] = LoadTyped<kType>(Take(kVectorBytes<kType>));
+  }
+
+  NIBBLE_INLINE void Read(F32 (&values)[kPanelVectors]) {
+    if (__builtin_expect(format_.type == DType::kF16, true)) return ReadAs<DType::kF16>(values);
+    if (format_.type == DType::kBF16) return ReadAs<DType::kBF16>(values);
+    ReadAs<DType::kF32>(values);
+  }
+
+  NIBBLE_INLINE void ReadFactors(SpanFactors& factors) {
+    Read(factors.scales);
+    if (!HasOffsets()) return;
+    Read(factors.offsets);
+    NIBBLE_FOR(v, kPanelVectors) factors.offsets[v] *= kOffsetUnit;
+  }
+
+  NIBBLE_INLINE void ReadSteps(SpanFactors& span) {
+    NIBBLE_FOR(v, kPanelVectors) {
+      span.scales[v] = super_group_.scales[v] * ToFloat(LoadI8(Take(kLanes)));
+    }
+    if (!HasOffsets()) return;
+    NIBBLE_FOR(v, kPanelVectors) {
+      span.offsets[v] = super_group_.offsets[v] * ToFloat(LoadU8(Take(kLanes)));
+    }
+  }
+
+  NIBBLE_INLINE void ReadGroup(SpanFactors& span) {
+    group_end_ += format_.group_size;
+    if (format_.two_level) {
+      ReadSteps(span);
+    } else {
+      ReadFactors(span);
+    }
+    if (HasOffsets()) {
+      if (kCenter != 0)
+        NIBBLE_FOR(v, kPanelVectors) span.offsets[v] -= span.scales[v];
+    } else if (Form::kOffsets) {
+      NIBBLE_FOR(v, kPanelVectors) {
+        const I32 zeros = format_.has_zeros ? LoadU8(Take(kLanes)) : kMiddle + I32{};
+        span.offsets[v] = span.scales[v] * (ToFloat(kCenter - zeros) * kOffsetUnit);
+      }
+    }
+  }
+
+  const WeightFormat format_;
+  const uint8_t* at_;
+  int col_ = 0;
+  int group_end_ = 0;
+  SpanFactors super_group_ = {};
+  PackedBlock<Form> block_ = {};
+};
+
+}  // namespace
+}  // namespace nibble::cpu
