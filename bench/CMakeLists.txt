@@ -7,7 +7,7 @@ function(nibble_benchmark name)
 endfunction()
 
 nibble_benchmark(cpu_kernels backend_cpu)
-nibble_benchmark(cpu_model backend_cpu)
+nibble_benchmark(cpu_model backend_cpu engine_model)
 if(NIBBLE_CUDA)
   nibble_benchmark(cuda_attention kernels_cuda)
   nibble_benchmark(cuda_linear kernels_cuda)

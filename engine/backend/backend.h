@@ -28,6 +28,7 @@ struct BackendOptions {
   int64_t kv_cache_tokens = 0;
   double gpu_memory_utilization = 0.9;
   bool portable_kernels = false;  // Run the kernels that every GPU, or every CPU, has.
+  std::string cpu_kernels;  // An instruction set, such as "avx2"; empty or "auto" is the best.
 };
 
 // Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up
@@ -35,8 +36,9 @@ struct BackendOptions {
 struct StepCost {
   double seconds_per_step = 0;  // What a step costs however few its rows: reading the weights.
   double seconds_per_token = 0;
-  double seconds_per_pair = 0;  // For each pair of a prefilled query and a key that it sees.
-  double budget_seconds = 0;    // What prefill may add to a step in which others decode.
+  double seconds_per_pair = 0;       // For each pair of a prefilled query and a key that it sees.
+  double budget_seconds = 0;         // What prefill may add to a step in which others decode.
+  double seconds_per_logit_row = 0;  // What a row costs more if its logits are wanted.
 };
 
 // What a back end chose. A plan stays within these limits.
@@ -52,6 +54,8 @@ struct BackendInfo {
   int max_logit_rows = 0;      // At least max_sequences.
   bool overlaps_host = false;  // Forward and Sample return before their work is done.
   StepCost cost;
+  // For one sequence in one step. With its own token that is 8 rows, which a GPU runs as one.
+  int max_draft_tokens = 7;
 };
 
 // One thread calls Forward, Sample and Collect once each for every step, in that order, with one

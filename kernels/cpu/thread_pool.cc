@@ -10,11 +10,21 @@ namespace {
 // Longer than the gaps within a step and between two steps; waking a thread costs about a tenth.
 constexpr std::chrono::microseconds kSpinTime{300};
 constexpr int kSpinsPerClockReading = 128;
+// A claim takes a third of what is left of a part, which leaves others enough to even things out.
+constexpr int kClaimsPerPart = 3;
+// Of each expected stream: more than a core fetches in a usual wait, and far less than its cache.
+constexpr size_t kExpectedBytes = size_t{64} << 10;
 
 void Relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // Most cores run `yield` as no instruction at all.
 #endif
+}
+
+int PartBegin(int count, int thread, int num_threads) {
+  return static_cast<int>(int64_t{count} * thread / num_threads);
 }
 
 }  // namespace
@@ -45,7 +55,7 @@ void ThreadPool::Signal::Notify() {
   changed_.notify_all();
 }
 
-ThreadPool::ThreadPool(int num_threads) : num_threads_(num_threads) {
+ThreadPool::ThreadPool(int num_threads) : num_threads_(num_threads), parts_(num_threads) {
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
       workers_.emplace_back([this, thread] { Serve(thread); });
@@ -71,39 +81,84 @@ void ThreadPool::Run(int count, int min_claim, int max_claim, const void* body, 
   }
   body_ = body;
   invoker_ = invoker;
-  count_ = count;
   min_claim_.store(min_claim, std::memory_order_relaxed);
   max_claim_.store(max_claim, std::memory_order_relaxed);
   num_unfinished_.store(count, std::memory_order_relaxed);
-  num_unclaimed_ = count;
+  for (int thread = 0; thread < num_threads_; ++thread) {
+    parts_[thread].unclaimed.store(
+        {PartBegin(count, thread, num_threads_), PartBegin(count, thread + 1, num_threads_)},
+        std::memory_order_release);
+  }
+  ++num_loops_;
   started_.Notify();
 
   Work(0);
-  finished_.Await(/*yield=*/false, [this] { return num_unfinished_ == 0; });
+  const auto has_finished = [this] { return num_unfinished_ == 0; };
+  FetchExpected(0, has_finished);
+  finished_.Await(/*yield=*/false, has_finished);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void ThreadPool::Work(int thread) {
-  for (int left = num_unclaimed_; left > 0;) {
-    const int share = std::min<int>(left / (2 * num_threads_), max_claim_);
-    const int claim = std::min(std::max<int>(share, min_claim_), left);
-    if (!num_unclaimed_.compare_exchange_weak(left, left - claim)) continue;
+  Drain(parts_[thread], /*is_own=*/true, thread);
+  for (int i = 1; i < num_threads_; ++i) {
+    Drain(parts_[(thread + i) % num_threads_], /*is_own=*/false, thread);
+  }
+}
+
+void ThreadPool::Drain(Part& part, bool is_own, int thread) {
+  int num_done = 0;
+  for (Range left = part.unclaimed; left.begin < left.end;) {
+    const int num_left = left.end - left.begin;
+    const int share = std::min<int>(num_left / kClaimsPerPart, max_claim_);
+    const int size = std::min(std::max<int>(share, min_claim_), num_left);
+    const int cut = is_own ? left.begin + size : left.end - size;
+    const Range front = {left.begin, cut};
+    const Range back = {cut, left.end};
+    if (!part.unclaimed.compare_exchange_weak(left, is_own ? back : front)) continue;
+    const Range claim = is_own ? front : back;
     try {
-      invoker_(body_, count_ - left, count_ - left + claim, thread);
+      invoker_(body_, claim.begin, claim.end, thread);
     } catch (...) {
       const std::lock_guard lock(failure_mutex_);
       if (!failure_) failure_ = std::current_exception();
     }
-    if ((num_unfinished_ -= claim) == 0) finished_.Notify();
-    left = num_unclaimed_;
+    num_done += size;
+    left = part.unclaimed;
+  }
+  if (num_done > 0 && (num_unfinished_ -= num_done) == 0) finished_.Notify();
+}
+
+void ThreadPool::Expect(const Streams& streams) {
+  for (size_t i = 0; i < std::size(expected_starts_); ++i) {
+    expected_starts_[i].store(reinterpret_cast<uintptr_t>(streams.starts[i]),
+                              std::memory_order_relaxed);
+  }
+  expected_stride_.store(streams.stride, std::memory_order_relaxed);
+  expected_count_.store(streams.count, std::memory_order_relaxed);
+}
+
+template <typename Condition>
+void ThreadPool::FetchExpected(int thread, Condition should_stop) const {
+  const size_t first = PartBegin(expected_count_, thread, num_threads_) * expected_stride_;
+  const uintptr_t starts[] = {expected_starts_[0], expected_starts_[1]};
+  if (starts[0] == 0) return;
+  for (size_t at = first; at < first + kExpectedBytes && !should_stop(); at += kCacheLine) {
+    for (const uintptr_t start : starts) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it need not point into any array.
+      if (start != 0) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+    }
   }
 }
 
 void ThreadPool::Serve(int thread) {
   while (!stopping_) {
+    const uint32_t loops_seen = num_loops_;
     Work(thread);
+    const auto has_news = [&] { return num_loops_ != loops_seen || stopping_; };
+    FetchExpected(thread, has_news);
     // If another process wants this core, the time to give it up is now, with no claim in hand.
-    started_.Await(/*yield=*/true, [this] { return num_unclaimed_ > 0 || stopping_; });
+    started_.Await(/*yield=*/true, has_news);
   }
 }
 

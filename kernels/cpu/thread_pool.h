@@ -1,10 +1,12 @@
-// Persistent threads that share out loops. Work is claimed, never assigned, so a loop waits only
-// for threads that are running part of it, and not for one whose core another process has taken.
+// Persistent threads that share out loops. Each starts on its own part of a loop and then takes
+// from the others' parts, so a loop waits only for threads that are running some of it, and not for
+// one whose core another process has taken.
 #pragma once
 
 #include <atomic>
 #include <climits>
 #include <condition_variable>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -23,8 +25,8 @@ class ThreadPool {
 
   int num_threads() const { return num_threads_; }
 
-  // Covers [0, count) with calls body(begin, end). Ranges start long, so that each thread reads one
-  // stream of memory, and shrink to `grain`, so that all finish together.
+  // Covers [0, count) with calls body(begin, end). A thread's ranges follow each other, so it reads
+  // one stream of memory, and shrink to `grain`, so that all threads finish together.
   template <typename Body>
   void ForRanges(int count, int grain, const Body& body) {
     Run(count, grain, INT_MAX, &body, [](const void* erased, int begin, int end, int /*thread*/) {
@@ -39,6 +41,17 @@ class ThreadPool {
       for (int i = begin; i < end; ++i) (*static_cast<const Body*>(erased))(i, thread);
     });
   }
+
+  // Memory that a coming loop will read: `stride` bytes for each of its `count` indices, from each
+  // start that is not null.
+  struct Streams {
+    const uint8_t* starts[2] = {};
+    size_t stride = 0;
+    int count = 0;
+  };
+
+  // From now on, a thread that has to wait spends the time fetching its part of these. Only a hint.
+  void Expect(const Streams& streams);
 
  private:
   using Invoker = void (*)(const void* body, int begin, int end, int thread);
@@ -56,29 +69,50 @@ class ThreadPool {
     std::condition_variable changed_;
   };
 
+  struct alignas(8) Range {
+    int32_t begin = 0;
+    int32_t end = 0;
+  };
+
+  // What is left of one thread's part. It claims from the front, and the others from the back.
+  struct alignas(kCacheLine) Part {
+    std::atomic<Range> unclaimed;
+  };
+  static_assert(std::atomic<Range>::is_always_lock_free);
+
   void Run(int count, int min_claim, int max_claim, const void* body, Invoker invoker);
   void Work(int thread);
+  void Drain(Part& part, bool is_own, int thread);
+  template <typename Condition>
+  void FetchExpected(int thread, Condition should_stop) const;
   void Serve(int thread);
   void Stop();
 
   const int num_threads_;
 
+  std::vector<Part> parts_;  // By thread.
+
+  // All that a waiting thread needs to start work is in one cache line.
+  alignas(kCacheLine) std::atomic<uint32_t> num_loops_ = 0;
+  std::atomic<bool> stopping_ = false;
+  // A late thread may size its claim by an earlier loop's limits, which does no harm.
+  std::atomic<int> min_claim_ = 1;
+  std::atomic<int> max_claim_ = 1;
   // A thread reads these only while it holds a claim, which keeps the loop from ending.
   const void* body_ = nullptr;
   Invoker invoker_ = nullptr;
-  int count_ = 0;
-  std::mutex failure_mutex_;
-  std::exception_ptr failure_;
 
-  // A late thread may size its claim by an earlier loop's limits, which does no harm.
-  alignas(kCacheLine) std::atomic<int> num_unclaimed_ = 0;
-  std::atomic<int> min_claim_ = 1;
-  std::atomic<int> max_claim_ = 1;
-  std::atomic<bool> stopping_ = false;
   alignas(kCacheLine) std::atomic<int> num_unfinished_ = 0;
+
+  // A mixture of two hints only fetches the wrong memory.
+  alignas(kCacheLine) std::atomic<uintptr_t> expected_starts_[2] = {};
+  std::atomic<size_t> expected_stride_ = 0;
+  std::atomic<int> expected_count_ = 0;
 
   alignas(kCacheLine) Signal started_;
   Signal finished_;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
   std::vector<std::thread> workers_;
 };
 

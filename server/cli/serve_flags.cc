@@ -99,6 +99,10 @@ void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
       ->capture_default_str();
   command.add_flag("--portable-kernels", backend.portable_kernels,
                    "On a Hopper GPU, run the kernels of the other cards");
+  command
+      .add_option("--cpu-kernels", backend.cpu_kernels,
+                  "avx512, avx2, neon or portable; by default, the best that the CPU has")
+      ->type_name("WORD");
 }
 
 void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {

@@ -169,12 +169,36 @@ TEST(CpuBackend, MatchesTheOracles) {
   for (const WeightFormat& format : {WeightFormat{}, {4, 32, true}, {8, 32, false}}) {
     const Program program = SmallDecoder(format);
     const std::vector<float> want = Interpreter(program, tokens).scores();
-    for (const bool portable : {false, true}) {
+    for (const cpu::KernelTable* kernels : cpu::SupportedKernels()) {
       BackendOptions options = OptionsWith(2);
-      options.portable_kernels = portable;
+      options.cpu_kernels = kernels->name;
       EXPECT_TRUE(AllClose(Scorer(program, options, 1).Run({tokens}, 20)[0], want,
                            format.quantized() ? 1e-2 : 5e-4))
-          << FormatName(format);
+          << FormatName(format) << ", " << kernels->name;
+    }
+  }
+}
+
+// Linears of one input share an order, as GPTQ's do, or have different orders, or none.
+TEST(CpuBackend, MatchesTheOraclesInActOrder) {
+  const Tokens tokens = RandomTokens(20);
+  for (const WeightFormat& format : {WeightFormat{}, {4, 32, true}}) {
+    for (const int num_orders : {1, 3}) {
+      Program program = SmallDecoder(format);
+      Random random(num_orders);
+      const auto shuffle = [&](Weights& weights) {
+        const auto shuffled = std::make_shared<RandomWeights>(weights->rows(), weights->cols(),
+                                                              format, random.Bits());
+        if (const int order = random.Int(0, num_orders); order < 2) shuffled->ShuffleInputs(order);
+        weights = shuffled;
+      };
+      for (Op& op : program.ops) {
+        if (auto* linear = std::get_if<LinearOp>(&op)) shuffle(linear->weights);
+        if (auto* logits = std::get_if<LogitsOp>(&op)) shuffle(logits->head);
+      }
+      EXPECT_TRUE(AllClose(Scorer(program, OptionsWith(2), 1).Run({tokens}, 12)[0],
+                           Interpreter(program, tokens).scores(), format.quantized() ? 1e-2 : 5e-4))
+          << FormatName(format) << ", " << num_orders << " orders";
     }
   }
 }

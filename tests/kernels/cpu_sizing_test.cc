@@ -42,6 +42,18 @@ TEST(HostLimits, FollowAVersion1Container) {
   EXPECT_EQ(cpu::AvailableMemoryBytes(root.path()), 65000);
 }
 
+TEST(CpuKernels, AreChosenByName) {
+  const std::vector<const cpu::KernelTable*> tables = cpu::SupportedKernels();
+  EXPECT_EQ(&cpu::ChooseKernels({}), tables.front());
+  EXPECT_EQ(&cpu::ChooseKernels({.cpu_kernels = "auto"}), tables.front());
+  EXPECT_EQ(&cpu::ChooseKernels({.portable_kernels = true}), tables.back());
+  EXPECT_EQ(&cpu::ChooseKernels({.cpu_kernels = "Portable"}), tables.back());
+  for (const cpu::KernelTable* table : tables) {
+    EXPECT_EQ(&cpu::ChooseKernels({.cpu_kernels = table->name}), table);
+  }
+  EXPECT_THROW(cpu::ChooseKernels({.cpu_kernels = "mmx"}), Error);
+}
+
 BackendInfo LimitsWithin(int64_t available_bytes, const BackendOptions& options) {
   return cpu::ChooseLimits(RandomDecoder({2, 32, 32, 50, {2, 2, 64}}), options,
                            {2, available_bytes});

@@ -11,11 +11,6 @@ namespace nibble {
 namespace cpu {
 namespace {
 
-const KernelTable& ChooseKernels(const BackendOptions& options) {
-  const std::vector<const KernelTable*> tables = SupportedKernels();
-  return options.portable_kernels ? *tables.back() : *tables.front();
-}
-
 // Every call returns when its work is done.
 class CpuBackend : public Backend {
  public:

@@ -25,12 +25,34 @@ Affine AffineOf(const PackedLinear& linear) {
   return {linear.weights, linear.bias.empty() ? nullptr : linear.bias.data()};
 }
 
+// Parts lie end to end, and the pool shares out their panels in that order.
+ThreadPool::Streams WeightStreams(const LinearStage& stage) {
+  const LinearPart& first = stage.parts.front();
+  ThreadPool::Streams streams = {.starts = {first.linear.weights->data},
+                                 .stride = first.linear.weights->panel_bytes};
+  if (first.gate.weights != nullptr) streams.starts[1] = first.gate.weights->data;
+  for (const LinearPart& part : stage.parts) {
+    streams.count += DivideUp(part.linear.weights->rows, kPanelRows);
+  }
+  return streams;
+}
+
+std::vector<ThreadPool::Streams> NextWeights(const std::vector<Stage>& stages) {
+  std::vector<ThreadPool::Streams> next(stages.size());
+  for (size_t i = stages.size() - 1; i > 0; --i) {
+    const auto* linear = std::get_if<LinearStage>(&stages[i]);
+    next[i - 1] = linear != nullptr ? WeightStreams(*linear) : next[i];
+  }
+  return next;
+}
+
 }  // namespace
 
 Executor::Executor(const Context& context, const Program& program, const BackendInfo& limits)
     : context_(context),
       weights_(context.pool, WeightsInOrderOfUse(program)),
       stages_(Lower(program, weights_)),
+      next_weights_(NextWeights(stages_)),
       rotary_tables_(program.rotary_tables),
       cache_layout_(program),
       attention_(context, limits.max_step_tokens * MostHeads(program)),
@@ -45,6 +67,7 @@ Executor::Executor(const Context& context, const Program& program, const Backend
     turns_.emplace_back(max_rows, 2 * table.frequencies.size());
   }
   const size_t widest = *std::max_element(program.value_widths.begin(), program.value_widths.end());
+  gathered_ = MapArray<float>(widest * max_rows);
   blocks_ = MapArray<ActivationBlock>(widest / kBlockCols * max_rows);
   projections_.reserve(values_.size());  // No two parts of a stage write one value.
 }
@@ -54,6 +77,7 @@ void Executor::Forward(const StepPlan& plan, std::span<const SampleResult> last_
   num_rows_ = static_cast<int>(plan.tokens.size());
   PlaceRows(last_samples);
   for (size_t i = 0; i < stages_.size() && num_rows_ > 0; ++i) {
+    if (!std::holds_alternative<RowStage>(stages_[i])) context_.pool.Expect(next_weights_[i]);
     std::visit([this](const auto& stage) { Run(stage); }, stages_[i]);
   }
 }
@@ -73,6 +97,11 @@ void Executor::PlaceRows(std::span<const SampleResult> last_samples) {
                    places_[row].position, turns_[table].Row(row));
     }
   }
+}
+
+float* Executor::RowOf(const LinearInput& input, int row) const {
+  const Rows& value = values_[input.value];
+  return input.gathered ? &gathered_[static_cast<size_t>(row) * value.width] : value.Row(row);
 }
 
 LayerCache Executor::CacheOf(const CacheSite& site) const {
@@ -97,7 +126,7 @@ void Executor::Run(const LinearStage& stage) {
                             .gate = AffineOf(part.gate),
                             .activation = part.activation});
   }
-  Linear(context_, projections_, {values_[stage.in].Row(0), blocks_.get(), num_rows_});
+  Linear(context_, projections_, {RowOf(stage.in, 0), blocks_.get(), num_rows_});
 }
 
 void Executor::Run(const AttentionStage& stage) {
@@ -153,9 +182,15 @@ void Executor::Apply(const AddOp& op, int row) {
   context_.kernels.add(sum.Row(row), values_[op.addend].Row(row), sum.width, sum.Row(row));
 }
 
+void Executor::Apply(const GatherRow& op, int row) {
+  const float* in = values_[op.in].Row(row);
+  float* out = RowOf({op.in, /*gathered=*/true}, row);
+  for (const int32_t col : op.order) *out++ = in[col];
+}
+
 void Executor::Apply(const QuantizeRow& op, int row) {
-  const int num_blocks = values_[op.in].width / kBlockCols;
-  context_.kernels.quantize(values_[op.in].Row(row), num_blocks,
+  const int num_blocks = values_[op.in.value].width / kBlockCols;
+  context_.kernels.quantize(RowOf(op.in, row), num_blocks,
                             &blocks_[static_cast<size_t>(row) * num_blocks]);
 }
 

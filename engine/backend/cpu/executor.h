@@ -40,6 +40,7 @@ class Executor {
   };
 
   void PlaceRows(std::span<const SampleResult> last_samples);
+  float* RowOf(const LinearInput& input, int row) const;
   LayerCache CacheOf(const CacheSite& site) const;
 
   void Run(const RowStage& stage);
@@ -52,18 +53,21 @@ class Executor {
   void Apply(const RotaryOp& op, int row);
   void Apply(const GatedActivationOp& op, int row);
   void Apply(const AddOp& op, int row);
+  void Apply(const GatherRow& op, int row);
   void Apply(const QuantizeRow& op, int row);
   void Apply(const AppendRow& op, int row);
 
   const Context context_;
   const PackedWeights weights_;
   const std::vector<Stage> stages_;
+  const std::vector<ThreadPool::Streams> next_weights_;  // By stage: the first to be read after it.
   const std::vector<RotaryTable> rotary_tables_;
   const CacheLayout cache_layout_;
 
   std::vector<MappedArray<uint16_t>> caches_;  // By cache group.
   std::vector<Rows> values_;                   // By ValueId, the logits last.
   std::vector<Rows> turns_;                    // By rotary table.
+  MappedArray<float> gathered_;
   MappedArray<ActivationBlock> blocks_;
   std::vector<Projection> projections_;
   PagedAttention attention_;

@@ -38,6 +38,10 @@ bool NeedsEveryRow(const Op& op) {
          std::holds_alternative<AttentionOp>(op);
 }
 
+bool SameInput(const LinearOp& a, const LinearOp& b) {
+  return a.in == b.in && std::ranges::equal(a.weights->input_order(), b.weights->input_order());
+}
+
 class Lowering {
  public:
   Lowering(const Program& program, const PackedWeights& weights)
@@ -71,14 +75,16 @@ class Lowering {
   }
 
   void Take(const LogitsOp& op) {
-    Emit({op.in, {{.linear = {&weights_.Of(*op.head)}, .out = LogitsValue(program_)}}});
+    Emit({InputFor(op.in, *op.head),
+          {{.linear = {&weights_.Of(*op.head)}, .out = LogitsValue(program_)}}});
   }
 
-  // Takes every following linear of the same input with it.
+  // Takes every following linear of the same input, in the same order, with it.
   void Take(const LinearOp& first) {
-    LinearStage stage = {first.in, {PartFor(first)}};
+    LinearStage stage = {InputFor(first.in, *first.weights), {PartFor(first)}};
     for (const LinearOp* op = Peek<LinearOp>();
-         op != nullptr && op->in == stage.in && !Touches(stage, op->out); op = Peek<LinearOp>()) {
+         op != nullptr && SameInput(*op, first) && !Touches(stage, op->out);
+         op = Peek<LinearOp>()) {
       stage.parts.push_back(PartFor(*op));
       ++next_;
     }
@@ -87,9 +93,15 @@ class Lowering {
     Emit(std::move(stage));
   }
 
+  LinearInput InputFor(ValueId value, const WeightSource& weights) {
+    const std::span<const int32_t> order = weights.input_order();
+    if (!order.empty()) Take(GatherRow{value, {order.begin(), order.end()}});
+    return {value, !order.empty()};
+  }
+
   void FuseActivation(LinearStage& stage) {
     const auto* op = Peek<GatedActivationOp>();
-    if (op == nullptr || stage.parts.size() != 2 || op->out == stage.in) return;
+    if (op == nullptr || stage.parts.size() != 2 || op->out == stage.in.value) return;
     const LinearPart& gate = stage.parts[0];
     const LinearPart& up = stage.parts[1];
     if (gate.out != op->gate || up.out != op->up) return;
@@ -139,7 +151,7 @@ class Lowering {
   }
 
   static bool Touches(const LinearStage& stage, ValueId value) {
-    return value == stage.in ||
+    return value == stage.in.value ||
            std::any_of(stage.parts.begin(), stage.parts.end(),
                        [value](const LinearPart& part) { return part.out == value; });
   }
@@ -173,6 +185,10 @@ void CheckSupported(const Program& program) {
       throw Error(ErrorKind::kBadModel,
                   "the head size is " + std::to_string(attention->shape.head_dim) +
                       ", and on the CPU it must be a multiple of 32 up to 256");
+    }
+    const auto* embed = std::get_if<EmbedOp>(&op);
+    if (embed != nullptr && !embed->table->input_order().empty()) {
+      throw Error(ErrorKind::kBadModel, "the embedding table must not be stored in act-order");
     }
     const auto* linear = std::get_if<LinearOp>(&op);
     if (linear != nullptr && linear->in == linear->out) {

@@ -16,9 +16,21 @@ struct EmbedRow {
   float scale;
 };
 
-// Rounds a value into the one buffer of int8 blocks, which the next LinearStage reads.
-struct QuantizeRow {
+// Copies a value, in the order of a matrix's columns, into the one buffer of gathered inputs.
+struct GatherRow {
   ValueId in;
+  std::vector<int32_t> order;
+};
+
+// What a LinearStage multiplies: a value, or the copy that a GatherRow has just made of it.
+struct LinearInput {
+  ValueId value;
+  bool gathered = false;
+};
+
+// Rounds an input into the one buffer of int8 blocks, which the next LinearStage reads.
+struct QuantizeRow {
+  LinearInput in;
 };
 
 struct CacheSite {
@@ -33,8 +45,8 @@ struct AppendRow {
   ValueId values;
 };
 
-using RowOp =
-    std::variant<EmbedRow, NormOp, RotaryOp, GatedActivationOp, AddOp, QuantizeRow, AppendRow>;
+using RowOp = std::variant<EmbedRow, NormOp, RotaryOp, GatedActivationOp, AddOp, GatherRow,
+                           QuantizeRow, AppendRow>;
 
 // Operations that look at no other row, so one thread takes a row through all of them.
 struct RowStage {
@@ -56,7 +68,7 @@ struct LinearPart {
 };
 
 struct LinearStage {
-  ValueId in;
+  LinearInput in;
   std::vector<LinearPart> parts;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cctype>
 #include <numeric>
 #include <string>
 
@@ -30,6 +31,15 @@ constexpr int kCoresThatFillMemory = 8;
 constexpr double kLoneRowSlowdown = 1.4;
 
 std::string Mebibytes(int64_t bytes) { return std::to_string(bytes >> 20) + " MiB"; }
+
+// "AVX-512" and "avx512" are one name.
+std::string PlainName(const std::string& name) {
+  std::string plain;
+  for (const unsigned char letter : name) {
+    if (letter != '-' && letter != '_') plain += static_cast<char>(std::tolower(letter));
+  }
+  return plain;
+}
 
 StepCost EstimateCost(const Program& program, int64_t weight_bytes, const Machine& machine) {
   const auto seconds_for = [&](const WeightSource& weights) {
@@ -94,6 +104,21 @@ int64_t ChoosePages(const BackendOptions& options, int max_sequences, int64_t pa
 }
 
 }  // namespace
+
+const KernelTable& ChooseKernels(const BackendOptions& options) {
+  const std::vector<const KernelTable*> tables = SupportedKernels();
+  const std::string wanted = PlainName(options.cpu_kernels);
+  if (wanted.empty() || wanted == "auto") {
+    return options.portable_kernels ? *tables.back() : *tables.front();
+  }
+  std::string choices = "auto";
+  for (const KernelTable* table : tables) {
+    if (PlainName(table->name) == wanted) return *table;
+    choices += ", " + PlainName(table->name);
+  }
+  throw Error(ErrorKind::kInvalidArgument,
+              "--cpu-kernels is " + options.cpu_kernels + ", but this CPU runs only: " + choices);
+}
 
 CacheLayout::CacheLayout(const Program& program) : page_strides(program.cache_windows.size()) {
   for (const Op& op : program.ops) {

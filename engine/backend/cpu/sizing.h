@@ -19,6 +19,9 @@ struct CacheLayout {
   std::vector<size_t> layer_offsets;  // By attention operation: where its part of a page starts.
 };
 
+// Throws when the options name an instruction set that this CPU lacks.
+const KernelTable& ChooseKernels(const BackendOptions& options);
+
 struct Machine {
   int num_threads = 1;
   int64_t available_bytes = 0;  // Before the weights are loaded.
