@@ -38,6 +38,14 @@ class Checkpoint {
                                    int rows, int cols);
   std::vector<float> TakeVector(const std::string& tensor, int size);
 
+  // For a file that holds more than the language model. An outline has no tensors.
+  bool HasTensorsUnder(const std::string& prefix) const {
+    return store_ && store_->HasUnder(prefix);
+  }
+  void PassOver(const std::string& prefix) {
+    if (store_) store_->DiscardUnder(prefix);
+  }
+
   // Throws if a tensor that could matter was not taken.
   void CheckAllTaken() const {
     if (store_) store_->CheckAllTaken();

@@ -81,6 +81,15 @@ Tensor TensorStore::Take(const std::string& name, const TensorShape& shape) {
   return tensor;
 }
 
+bool TensorStore::HasUnder(const std::string& prefix) const {
+  const auto first = tensors_.lower_bound(prefix);
+  return first != tensors_.end() && first->first.starts_with(prefix);
+}
+
+void TensorStore::DiscardUnder(const std::string& prefix) {
+  std::erase_if(tensors_, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+}
+
 void TensorStore::Discard(const std::string& suffix) {
   std::erase_if(tensors_, [&](const auto& entry) { return entry.first.ends_with(suffix); });
 }

@@ -23,6 +23,9 @@ class TensorStore {
   const Tensor& Peek(const std::string& name) const;
   Tensor Take(const std::string& name, const TensorShape& shape);
 
+  bool HasUnder(const std::string& prefix) const;
+  // Drops the tensors whose names start so.
+  void DiscardUnder(const std::string& prefix);
   // Drops the tensors whose names end so.
   void Discard(const std::string& suffix);
   // Lets CheckAllTaken pass over this tensor.

@@ -18,6 +18,7 @@ struct LayerConfig {
 
 struct ModelConfig {
   std::string family;
+  bool wrapped = false;  // It is the language model of a multimodal one.
   int vocab_size = 0;
   int hidden_size = 0;
   int mlp_size = 0;
@@ -27,14 +28,19 @@ struct ModelConfig {
   int max_context = 0;
   std::vector<LayerConfig> layers;
 
+  float embedding_scale = 1;
+  float attention_scale = 0;  // Multiplies the products of queries and keys.
   float norm_epsilon = 0;
+  float norm_gain_offset = 0;  // Added to the stored gains.
   Activation activation = Activation::kSilu;
   bool qkv_bias = false;
   bool attention_output_bias = false;
   bool mlp_bias = false;
   bool norms_heads = false;
+  bool norms_outputs = false;
   bool fused_projections = false;
   bool tied_head = false;
+  bool overflows_fp16 = false;
   DType trained_type = DType::kBF16;
 };
 

@@ -1,7 +1,6 @@
 #include "engine/model/decoder.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "engine/checkpoint/row_range.h"
@@ -17,37 +16,69 @@ int IndexAdding(std::vector<T>& items, const T& item) {
   return index;
 }
 
+struct DecoderNames {
+  std::string body;
+  std::string head;
+};
+
+// Of a multimodal model, only the language model is taken. Its tensors are named as in the
+// published files, or as transformers has named its modules since 4.52.
+DecoderNames LocateDecoder(const ModelConfig& config, Checkpoint& checkpoint) {
+  if (!config.wrapped) return {"model", "lm_head"};
+  for (const std::string part : {"vision_tower.", "multi_modal_projector."}) {
+    checkpoint.PassOver(part);
+    checkpoint.PassOver("model." + part);
+  }
+  if (checkpoint.HasTensorsUnder("model.language_model."))
+    return {"model.language_model", "lm_head"};
+  return {"language_model.model", "language_model.lm_head"};
+}
+
 class DecoderWriter {
  public:
   DecoderWriter(const ModelConfig& config, Checkpoint& checkpoint)
       : config_(config), checkpoint_(checkpoint) {}
 
-  Program Write() && {
-    const VocabularyWeights vocabulary = checkpoint_.TakeVocabulary(
-        "model.embed_tokens", "lm_head", config_.tied_head, config_.vocab_size, Width(residual_));
+  Program Write(const DecoderNames& names) && {
+    const VocabularyWeights vocabulary =
+        checkpoint_.TakeVocabulary(names.body + ".embed_tokens", names.head, config_.tied_head,
+                                   config_.vocab_size, Width(residual_));
 
-    Emit(EmbedOp{vocabulary.embedding, residual_});
+    Emit(EmbedOp{vocabulary.embedding, residual_, config_.embedding_scale});
     for (size_t i = 0; i < config_.layers.size(); ++i) {
-      const std::string layer = "model.layers." + std::to_string(i);
-      Norm(layer + ".input_layernorm", residual_, normed_);
-      SelfAttention(layer + ".self_attn", config_.layers[i]);
-      Emit(AddOp{residual_, delta_});
-      Norm(layer + ".post_attention_layernorm", residual_, normed_);
-      GatedMlp(layer + ".mlp");
-      Emit(AddOp{residual_, delta_});
+      Layer(names.body + ".layers." + std::to_string(i), config_.layers[i]);
     }
-    Norm("model.norm", residual_, normed_);
+    Norm(names.body + ".norm", residual_, normed_);
     Emit(LogitsOp{normed_, vocabulary.head});
 
     for (const RotaryConfig& rotary : rotaries_) {
-      program_.rotary_tables.push_back({RotaryFrequencies(rotary, config_.head_dim)});
+      program_.rotary_tables.push_back({.frequencies = RotaryFrequencies(rotary),
+                                        .amplitude = static_cast<float>(rotary.attention_factor),
+                                        .unturned_cols = config_.head_dim - rotary.turned_cols});
     }
     program_.vocab_size = config_.vocab_size;
-    program_.trained_type = config_.trained_type;
+    // Such a model's files may have been converted to fp16, which its weights do fit.
+    const bool overflows = config_.overflows_fp16 && config_.trained_type == DType::kF16;
+    program_.trained_type = overflows ? DType::kBF16 : config_.trained_type;
     return std::move(program_);
   }
 
  private:
+  // Where attention's output has no norm, the MLP's input norm goes by that name.
+  void Layer(const std::string& name, const LayerConfig& layer) {
+    const std::string after_attention = name + ".post_attention_layernorm";
+    Norm(name + ".input_layernorm", residual_, normed_);
+    SelfAttention(name + ".self_attn", layer);
+    if (config_.norms_outputs) Norm(after_attention, delta_, delta_);
+    Emit(AddOp{residual_, delta_});
+
+    Norm(config_.norms_outputs ? name + ".pre_feedforward_layernorm" : after_attention, residual_,
+         normed_);
+    GatedMlp(name + ".mlp");
+    if (config_.norms_outputs) Norm(name + ".post_feedforward_layernorm", delta_, delta_);
+    Emit(AddOp{residual_, delta_});
+  }
+
   // normed_ -> delta_
   void SelfAttention(const std::string& name, const LayerConfig& layer) {
     if (config_.fused_projections) {
@@ -62,12 +93,10 @@ class DecoderWriter {
       NormHeads(name + ".k_norm", keys_);
     }
     Emit(RotaryOp{queries_, keys_, IndexAdding(rotaries_, layer.rotary)});
-    // Whole heads turn, so a factor on queries and keys is one on their products.
-    const auto gain = static_cast<float>(std::pow(layer.rotary.attention_factor, 2));
     const AttentionShape shape{.num_heads = config_.num_heads,
                                .num_kv_heads = config_.num_kv_heads,
                                .head_dim = config_.head_dim,
-                               .scale = gain / std::sqrt(static_cast<float>(config_.head_dim)),
+                               .scale = config_.attention_scale,
                                .window = layer.window};
     const int cache_group = IndexAdding(program_.cache_windows, layer.window);
     Emit(AttentionOp{queries_, keys_, values_, attended_, shape, cache_group});
@@ -113,7 +142,9 @@ class DecoderWriter {
   }
 
   std::vector<float> Gain(const std::string& name, int size) {
-    return checkpoint_.TakeVector(name + ".weight", size);
+    std::vector<float> gains = checkpoint_.TakeVector(name + ".weight", size);
+    for (float& gain : gains) gain += config_.norm_gain_offset;
+    return gains;
   }
 
   void Emit(Op op) { program_.ops.push_back(std::move(op)); }
@@ -144,7 +175,7 @@ class DecoderWriter {
 }  // namespace
 
 Program WriteDecoder(const ModelConfig& config, Checkpoint& checkpoint) {
-  return DecoderWriter(config, checkpoint).Write();
+  return DecoderWriter(config, checkpoint).Write(LocateDecoder(config, checkpoint));
 }
 
 }  // namespace nibble

@@ -26,6 +26,7 @@ std::vector<int32_t> ReadStopTokens(const std::filesystem::path& folder, const J
                                     int vocab_size) {
   std::set<int32_t> tokens;
   AddStopTokens(config, vocab_size, tokens);
+  AddStopTokens(config["text_config"], vocab_size, tokens);
   AddStopTokens(JsonNode::ReadOptionalFile(folder / "generation_config.json"), vocab_size, tokens);
   return {tokens.begin(), tokens.end()};
 }

@@ -3,24 +3,66 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <string>
 
 namespace nibble {
 namespace {
 
-JsonNode FindRotarySettings(const JsonNode& config, const std::string& layer_type) {
-  JsonNode settings = config["rope_scaling"];
-  if (settings.Keys().empty()) settings = config["rope_parameters"];
-  if (settings["full_attention"].missing() && settings["sliding_attention"].missing()) {
-    return settings;
-  }
-  if (!settings[layer_type].present()) settings[layer_type].Refuse("is missing");
-  return settings[layer_type];
+bool IsNestedByLayerType(const JsonNode& settings) {
+  return !settings["full_attention"].missing() || !settings["sliding_attention"].missing();
 }
 
-double ReadOriginalContext(const JsonNode& config, const JsonNode& settings, int max_positions) {
+struct RotarySource {
+  JsonNode settings;  // The kind of scaling and its options. Need not be present.
+  double base;
+};
+
+RotarySource FindSharedRotary(const JsonNode& config, const Family& family, bool slides) {
+  JsonNode settings = config["rope_scaling"];
+  if (settings.Keys().empty()) settings = config["rope_parameters"];
+  if (IsNestedByLayerType(settings)) {
+    settings = settings[slides ? "sliding_attention" : "full_attention"];
+    if (!settings.present()) settings.Refuse("is missing");
+  }
+  return {settings,
+          settings["rope_theta"].Or(config["rope_theta"]).PositiveOr(family.default_rotary_base)};
+}
+
+// In the form of transformers 4, `rope_theta` and `rope_scaling` are for the global layers alone.
+RotarySource FindLocalOrGlobalRotary(const JsonNode& config, const Family& family, bool slides) {
+  const JsonNode nested = config["rope_parameters"];
+  if (!nested.Keys().empty() && !IsNestedByLayerType(nested)) {
+    nested.Refuse("must hold settings for full_attention and sliding_attention");
+  }
+  if (slides) {
+    const JsonNode local = nested["sliding_attention"];
+    const JsonNode base = local["rope_theta"].Or(config["rope_local_base_freq"]);
+    return {local, base.PositiveOr(family.default_local_rotary_base)};
+  }
+  const JsonNode scaling = config["rope_scaling"];
+  if (IsNestedByLayerType(scaling)) scaling.Refuse("is nested, which only rope_parameters may be");
+  const JsonNode global = nested["full_attention"];
+  const JsonNode base = scaling["rope_theta"].Or(global["rope_theta"]).Or(config["rope_theta"]);
+  return {scaling.Keys().empty() ? global : scaling, base.PositiveOr(family.default_rotary_base)};
+}
+
+int ReadTurnedCols(const JsonNode& share, const Family& family, int head_dim) {
+  if (share.PositiveOr(1) == 1) return head_dim;
+  if (!family.reads_partial_rotary) {
+    share.Refuse("must be 1: a " + std::string(family.name) + " model turns whole heads");
+  }
+  if (share.Positive() > 1) share.Refuse("must be at most 1");
+  const auto cols = static_cast<int>(head_dim * share.Positive());
+  if (cols == 0 || cols % 2 != 0) {
+    share.Refuse("turns " + std::to_string(cols) + " columns, which must be even and positive");
+  }
+  return cols;
+}
+
+double ReadOriginalContext(const JsonNode& config, const JsonNode& settings, int fallback) {
   const std::string key = "original_max_position_embeddings";
   const JsonNode original = config[key].Or(settings[key]);
-  const double context = original.PositiveOr(max_positions);
+  const double context = original.PositiveOr(fallback);
   if (context < 2) original.Refuse("must be at least 2");
   return context;
 }
@@ -62,8 +104,8 @@ void ReadLongRopeScaling(const JsonNode& settings, const RotarySizes& sizes, Rot
   const JsonNode factors =
       settings[sizes.served_context > rotary.original_context ? "long_factor" : "short_factor"];
   for (const JsonNode& factor : factors.Items()) rotary.pair_factors.push_back(factor.Positive());
-  if (std::ssize(rotary.pair_factors) != sizes.head_dim / 2) {
-    factors.Refuse("must have " + std::to_string(sizes.head_dim / 2) + " entries");
+  if (std::ssize(rotary.pair_factors) != rotary.turned_cols / 2) {
+    factors.Refuse("must have " + std::to_string(rotary.turned_cols / 2) + " entries");
   }
   rotary.factor = settings["factor"].PositiveOr(sizes.max_positions / rotary.original_context);
   const double growth = std::log(std::max(rotary.factor, 1.0)) / std::log(rotary.original_context);
@@ -75,10 +117,10 @@ double Llama3UnscaledShare(const RotaryConfig& rotary, double frequency) {
   return std::clamp((turns - rotary.low_turns) / (rotary.high_turns - rotary.low_turns), 0.0, 1.0);
 }
 
-double YarnUnscaledShare(const RotaryConfig& rotary, int pair, int head_dim) {
+double YarnUnscaledShare(const RotaryConfig& rotary, int pair) {
   const auto pair_that_makes = [&](double turns) {
     const double slowdown = rotary.original_context / (2 * std::numbers::pi * turns);
-    return 0.5 * head_dim * std::log(slowdown) / std::log(rotary.base);
+    return 0.5 * rotary.turned_cols * std::log(slowdown) / std::log(rotary.base);
   };
   double first = pair_that_makes(rotary.high_turns);
   double last = pair_that_makes(rotary.low_turns);
@@ -88,18 +130,18 @@ double YarnUnscaledShare(const RotaryConfig& rotary, int pair, int head_dim) {
   }
   // These bounds, and the width of an empty blend, are those of transformers.
   first = std::max(first, 0.0);
-  last = std::min(last, head_dim - 1.0);
+  last = std::min(last, rotary.turned_cols - 1.0);
   return 1 - std::clamp((pair - first) / (last == first ? 0.001 : last - first), 0.0, 1.0);
 }
 
-double ScaledFrequency(const RotaryConfig& rotary, int pair, int head_dim) {
-  const double frequency = std::pow(rotary.base, -2.0 * pair / head_dim);
+double ScaledFrequency(const RotaryConfig& rotary, int pair) {
+  const double frequency = std::pow(rotary.base, -2.0 * pair / rotary.turned_cols);
   const double slowed = frequency / rotary.factor;
   switch (rotary.scaling) {
     case RotaryConfig::Scaling::kLlama3:
       return std::lerp(slowed, frequency, Llama3UnscaledShare(rotary, frequency));
     case RotaryConfig::Scaling::kYarn:
-      return std::lerp(slowed, frequency, YarnUnscaledShare(rotary, pair, head_dim));
+      return std::lerp(slowed, frequency, YarnUnscaledShare(rotary, pair));
     case RotaryConfig::Scaling::kLongRope:
       return frequency / rotary.pair_factors[pair];
     default:
@@ -109,17 +151,13 @@ double ScaledFrequency(const RotaryConfig& rotary, int pair, int head_dim) {
 
 }  // namespace
 
-RotaryConfig ReadRotaryConfig(const JsonNode& config, const std::string& layer_type,
+RotaryConfig ReadRotaryConfig(const JsonNode& config, const Family& family, bool slides,
                               const RotarySizes& sizes) {
-  const JsonNode settings = FindRotarySettings(config, layer_type);
+  const auto [settings, base] = family.default_local_rotary_base > 0
+                                    ? FindLocalOrGlobalRotary(config, family, slides)
+                                    : FindSharedRotary(config, family, slides);
   const JsonNode share = settings["partial_rotary_factor"].Or(config["partial_rotary_factor"]);
-  if (share.PositiveOr(1) != 1) share.Refuse("must be 1: turning part of a head is not supported");
-  if (config["rope_interleaved"].BoolOr(false)) {
-    config["rope_interleaved"].Refuse("is true, which is not supported");
-  }
-
-  RotaryConfig rotary;
-  rotary.base = settings["rope_theta"].Or(config["rope_theta"]).PositiveOr(rotary.base);
+  RotaryConfig rotary{.turned_cols = ReadTurnedCols(share, family, sizes.head_dim), .base = base};
   const JsonNode type = settings["rope_type"].Or(settings["type"]);
   const std::string name = type.StringOr("default");
   if (name == "default") return rotary;
@@ -128,7 +166,9 @@ RotaryConfig ReadRotaryConfig(const JsonNode& config, const std::string& layer_t
     rotary.factor = settings["factor"].Positive();
     return rotary;
   }
-  rotary.original_context = ReadOriginalContext(config, settings, sizes.max_positions);
+  rotary.original_context = ReadOriginalContext(
+      config, settings,
+      family.default_original_context > 0 ? family.default_original_context : sizes.max_positions);
   // Early Phi-3 files call LongRoPE "su" or "yarn".
   if (name == "longrope" || name == "su" || (name == "yarn" && settings["long_factor"].present())) {
     ReadLongRopeScaling(settings, sizes, rotary);
@@ -142,9 +182,9 @@ RotaryConfig ReadRotaryConfig(const JsonNode& config, const std::string& layer_t
   return rotary;
 }
 
-std::vector<float> RotaryFrequencies(const RotaryConfig& rotary, int head_dim) {
-  std::vector<float> frequencies(head_dim / 2);
-  for (int i = 0; i < head_dim / 2; ++i) frequencies[i] = ScaledFrequency(rotary, i, head_dim);
+std::vector<float> RotaryFrequencies(const RotaryConfig& rotary) {
+  std::vector<float> frequencies(rotary.turned_cols / 2);
+  for (int i = 0; i < rotary.turned_cols / 2; ++i) frequencies[i] = ScaledFrequency(rotary, i);
   return frequencies;
 }
 

@@ -1,10 +1,10 @@
 // Rotary position embeddings: their settings in config.json, and the frequencies that follow.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "engine/checkpoint/json_node.h"
+#include "engine/model/family.h"
 
 namespace nibble {
 
@@ -17,6 +17,7 @@ struct RotaryConfig {
     kLongRope,  // Each is divided by its own entry of `pair_factors`.
   };
 
+  int turned_cols = 0;  // At the start of each head.
   double base = 10000;
   Scaling scaling = Scaling::kNone;
   double factor = 1;
@@ -28,7 +29,7 @@ struct RotaryConfig {
   double high_turns = 0;
   bool blend_whole_pairs = true;  // For kYarn: the blend's ends are rounded outward.
   std::vector<double> pair_factors;
-  double attention_factor = 1;  // Multiplies both queries and keys.
+  double attention_factor = 1;  // Multiplies the turned columns of both queries and keys.
 
   bool operator==(const RotaryConfig&) const = default;
 };
@@ -39,11 +40,11 @@ struct RotarySizes {
   int served_context = 0;  // Past the original context, LongRoPE takes its long factors.
 };
 
-// The settings for layers of `layer_type`, in the form of transformers 4 or 5.
-RotaryConfig ReadRotaryConfig(const JsonNode& config, const std::string& layer_type,
+// The settings for the layers that slide or for the others, in the form of transformers 4 or 5.
+RotaryConfig ReadRotaryConfig(const JsonNode& config, const Family& family, bool slides,
                               const RotarySizes& sizes);
 
-// head_dim / 2 frequencies, in radians a position.
-std::vector<float> RotaryFrequencies(const RotaryConfig& rotary, int head_dim);
+// turned_cols / 2 frequencies, in radians a position.
+std::vector<float> RotaryFrequencies(const RotaryConfig& rotary);
 
 }  // namespace nibble

@@ -60,7 +60,8 @@ TEST(Config, HasTheDefaultsOfTransformers) {
 }
 
 TEST(Config, ReadsEverySpellingOfRotarySettings) {
-  const RotaryConfig want{.base = 500, .scaling = RotaryConfig::Scaling::kLinear, .factor = 4};
+  const RotaryConfig want{
+      .turned_cols = 128, .base = 500, .scaling = RotaryConfig::Scaling::kLinear, .factor = 4};
   for (
       const char* members : {
           R"("rope_theta":500,"rope_scaling":{"type":"linear","factor":4})",
@@ -88,7 +89,7 @@ TEST(Config, YarnHasTheOptionsOfTransformers) {
         "qwen2", R"("rope_theta":1e6,"rope_scaling":{"type":"yarn","factor":4)" + options + "}");
     const RotaryConfig& rotary = config.layers[0].rotary;
     EXPECT_NEAR(rotary.attention_factor, attention_factor, 1e-6) << options;
-    EXPECT_NEAR(RotaryFrequencies(rotary, 128)[30] / frequency, 1, 1e-5) << options;
+    EXPECT_NEAR(RotaryFrequencies(rotary)[30] / frequency, 1, 1e-5) << options;
     EXPECT_EQ(config.max_context, 4 * 32768);
   }
 }
@@ -100,7 +101,7 @@ TEST(Config, LongRopeChoosesItsFactorsByTheServedContext) {
                                         "config.json");
   for (const auto& [context, frequency] : {std::pair{8, 0.5F}, {9, 0.25F}, {0, 0.25F}}) {
     const RotaryConfig rotary = ReadModelConfig(json, context).layers[0].rotary;
-    EXPECT_EQ(RotaryFrequencies(rotary, 2), std::vector{frequency});
+    EXPECT_EQ(RotaryFrequencies(rotary), std::vector{frequency});
     EXPECT_DOUBLE_EQ(rotary.attention_factor, std::sqrt(2));
   }
 }
@@ -118,6 +119,46 @@ TEST(Config, KnowsWhichLayersSlide) {
   EXPECT_EQ(WindowsOf("qwen2", window), (Windows{0, 0, 0}));
   EXPECT_EQ(WindowsOf("qwen2", window + used), (Windows{0, 8, 8}));
   EXPECT_EQ(WindowsOf("qwen3", window + used + types), (Windows{8, 0, 8}));
+  EXPECT_EQ(WindowsOf("gemma3_text", window), (Windows{8, 8, 8}));
+  EXPECT_EQ(WindowsOf("gemma3_text", window + R"(,"sliding_window_pattern":3)"),
+            (Windows{8, 8, 0}));
+  EXPECT_EQ(WindowsOf("gemma3_text", window + types), (Windows{8, 0, 8}));
+}
+
+TEST(Config, GemmaNeverComputesInFp16ByDefault) {
+  const auto type_of = [](const std::string& model_type) {
+    const TemporaryFolder folder;
+    folder.Write("config.json", R"({"dtype":"float16","model_type":")" + model_type + "\"}");
+    return OutlineModel(folder.path(), Quantization::kNone).program.trained_type;
+  };
+  EXPECT_EQ(type_of("gemma3_text"), DType::kBF16);
+  EXPECT_EQ(type_of("gemma3"), DType::kBF16);
+  EXPECT_EQ(type_of("llama"), DType::kF16);
+}
+
+TEST(Config, NamesWhatItCannotServeOfGemmaAndPhi) {
+  const std::tuple<std::string, std::string, std::string> cases[] = {
+      {"gemma3_text", R"("attn_logit_softcapping":50.0)", "attn_logit_softcapping is set"},
+      {"gemma3_text", R"("use_bidirectional_attention":true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("hidden_activation":"gelu")", "hidden_activation is \"gelu\""},
+      {"gemma3_text", R"("sliding_window":null)", "sliding_window is null"},
+      {"gemma3_text", R"("sliding_window_pattern":0)", "sliding_window_pattern must be"},
+      {"gemma3_text", R"("query_pre_attn_scalar":0)", "query_pre_attn_scalar must be"},
+      {"gemma3_text", R"("rope_parameters":{"rope_theta":5})", "rope_parameters must hold"},
+      {"gemma3_text", R"("rope_scaling":{"full_attention":{}})", "rope_scaling is nested"},
+      {"gemma3", R"("text_config":{"final_logit_softcapping":30})", "text_config.final_logit_soft"},
+      {"gemma3", R"("text_config":{"model_type":"gemma2"})", "text_config.model_type is \"gemma2"},
+      {"gemma3", R"("text_config":[])", "text_config must be an object"},
+      {"gemma3", R"("architectures":["Gemma3ForSequenceClassification"])", "SequenceClass"},
+      {"gemma3n", R"("text_config":{})", "\"gemma3n\", which is not supported"},
+      {"", R"("text_config":{})", "\"\", which is not supported"},
+      {"phi3", R"("partial_rotary_factor":1.5)", "partial_rotary_factor must be at most 1"},
+      {"phi3", R"("partial_rotary_factor":0.01)", "partial_rotary_factor turns 0 columns"},
+      {"phi3", R"("head_dim":6,"partial_rotary_factor":0.5)", "turns 3 columns"}};
+  for (const auto& refused : cases) {
+    EXPECT_TRUE(IsRefused([&] { ConfigOf(std::get<0>(refused), std::get<1>(refused)); },
+                          std::get<2>(refused)));
+  }
 }
 
 TEST(Config, NamesWhatItCannotServe) {
@@ -172,6 +213,15 @@ TEST(Config, RealFilesAreReadRight) {
        "Phi-3 32x3072x8192 heads 32/32x96 vocab 32064 context 4096 base 10000/1 window 2047"},
       {"Phi-3-mini-128k-instruct",
        "Phi-3 32x3072x8192 heads 32/32x96 vocab 32064 context 131072 base 10000/32 window 262144"},
+      {"Phi-4-mini-instruct",
+       "Phi-3 32x3072x8192 heads 24/8x128 vocab 200064 context 131072 base 10000/32 window 262144 "
+       "tied"},
+      {"gemma-3-1b-it",
+       "Gemma 3 26x1152x6912 heads 4/1x256 vocab 262144 context 32768 base 10000/1 window 512 "
+       "tied"},
+      {"gemma-3-4b-it",
+       "Gemma 3 34x2560x10240 heads 8/4x256 vocab 262208 context 131072 base 10000/1 window 1024 "
+       "tied"},
       {"Qwen3-4B-AWQ",
        "Qwen3 36x2560x9728 heads 32/8x128 vocab 151936 context 40960 base 1e+06/1 window 0 tied "
        "fp16"},
@@ -190,19 +240,13 @@ TEST(Config, RealFilesAreReadRight) {
   }
 }
 
-TEST(Config, OtherRealFilesAreRefusedByName) {
+TEST(Config, ARealFp8FileIsRefusedByName) {
   const auto real = RealFilesFolder();
   if (!real) GTEST_SKIP() << "NIBBLE_TEST_REAL_FILES is not set";
-  const std::map<std::string, std::string> reasons = {
-      {"Qwen3-0.6B-FP8", R"("fp8", which is not supported)"},
-      {"Phi-4-mini-instruct", "partial_rotary_factor must be 1"},
-      {"gemma-3-1b-it", R"("gemma3_text", which is not supported)"},
-      {"gemma-3-4b-it", R"("gemma3", which is not supported)"}};
-  for (const auto& [name, reason] : reasons) {
-    const TemporaryFolder folder;
-    folder.Write("config.json", ReadTextFile(*real / "configs" / (name + ".config.json")));
-    EXPECT_TRUE(IsRefused([&] { LoadModel(folder.path(), Quantization::kNone); }, reason));
-  }
+  const TemporaryFolder folder;
+  folder.Write("config.json", ReadTextFile(*real / "configs" / "Qwen3-0.6B-FP8.config.json"));
+  EXPECT_TRUE(IsRefused([&] { LoadModel(folder.path(), Quantization::kNone); },
+                        R"("fp8", which is not supported)"));
 }
 
 }  // namespace
