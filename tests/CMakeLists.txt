@@ -24,6 +24,8 @@ if(NIBBLE_CUDA)
 endif()
 
 # Small programs through which the Python tests reach a library.
+add_executable(config_driver drivers/config_driver.cc)
+target_link_libraries(config_driver PRIVATE engine_model)
 add_executable(tokenizer_driver drivers/tokenizer_driver.cc)
 target_link_libraries(tokenizer_driver PRIVATE engine_tokenizer)
 add_executable(hub_driver drivers/hub_driver.cc)

@@ -38,6 +38,27 @@ class OutcomeSink final : public RequestSink {
   std::promise<Outcome> promise_;
 };
 
+class TappedBackend final : public Backend {
+ public:
+  TappedBackend(std::unique_ptr<Backend> inner, std::function<void(StepPlan&)> tap)
+      : inner_(std::move(inner)), tap_(std::move(tap)) {}
+
+  const BackendInfo& info() const override { return inner_->info(); }
+  void Sample(const SamplePlan& plan) override { inner_->Sample(plan); }
+  std::span<const SampleResult> Collect() override { return inner_->Collect(); }
+  void ReadLogits(int index, std::span<float> out) override { inner_->ReadLogits(index, out); }
+
+  void Forward(const StepPlan& plan) override {
+    StepPlan tapped = plan;
+    tap_(tapped);
+    inner_->Forward(tapped);
+  }
+
+ private:
+  std::unique_ptr<Backend> inner_;
+  std::function<void(StepPlan&)> tap_;
+};
+
 }  // namespace
 
 std::vector<Target> AllTargets() {
@@ -71,6 +92,12 @@ Reference ReadReference(const std::filesystem::path& path, const std::string& qu
 
 Engine StartEngine(const Program& program, const BackendOptions& options) {
   return {MakeBackend(program, options), program.cache_windows, program.vocab_size};
+}
+
+Engine StartTappedEngine(const Program& program, const BackendOptions& options,
+                         std::function<void(StepPlan&)> tap, const EngineOptions& engine_options) {
+  return {std::make_unique<TappedBackend>(MakeBackend(program, options), std::move(tap)),
+          program.cache_windows, program.vocab_size, engine_options};
 }
 
 std::vector<Outcome> RunAll(Engine& engine, const std::vector<Request>& requests) {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <ostream>
@@ -56,6 +57,11 @@ struct Outcome {
 };
 
 Engine StartEngine(const Program& program, const BackendOptions& options);
+
+// `tap` sees each plan on its way to the back end, on the engine's thread, and may change it.
+Engine StartTappedEngine(const Program& program, const BackendOptions& options,
+                         std::function<void(StepPlan&)> tap,
+                         const EngineOptions& engine_options = {});
 
 // Submits the requests together and waits for all. A request that fails throws its error.
 std::vector<Outcome> RunAll(Engine& engine, const std::vector<Request>& requests);

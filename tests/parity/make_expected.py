@@ -4,7 +4,7 @@
     make_expected.py real MODEL OUT.json     a real model's log-probabilities of text.txt
     make_expected.py cut MODEL FOLDER        its first layers as a small model, with expected.json
 
-Needs torch, transformers and, for `seeded`, compressed-tensors and what packers.py names.
+Needs torch, transformers and, for `seeded`, compressed-tensors, gguf and what packers.py names.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from packers import unpack
 from safetensors.torch import load_file, save_file
+from seeded_gguf import GGUF_MODELS, make_gguf
 from seeded_models import MODELS, VOCAB_SIZE, Json, fill, hashes, make_recipes
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -48,9 +49,16 @@ def round_trip(weights: torch.Tensor, bits: int) -> torch.Tensor:
 
 def load_reference(folder: Path, quantization: str) -> Any:
     config = AutoConfig.from_pretrained(folder)
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=torch.float32, attn_implementation="eager"
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
     )
+    model, report = loaded
+    if report["missing_keys"]:  # transformers would fill them at random.
+        raise ValueError(f"{folder} lacks {report['missing_keys']}")
     if quantization != "none":
         for name, parameter in model.named_parameters():
             if parameter.dim() == 2:
@@ -97,7 +105,10 @@ def write_seeded(folder: Path, config: Json, tensors: dict[str, torch.Tensor]) -
     if settings.get("quant_method") in ("awq", "gptq"):
         config = {key: value for key, value in config.items() if key != "quantization_config"}
         for layer in [name.removesuffix("qweight") for name in tensors if "qweight" in name]:
-            state = {part: tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales")}
+            parts = [
+                part for part in ("qweight", "qzeros", "scales", "g_idx") if layer + part in tensors
+            ]
+            state = {part: tensors.pop(layer + part) for part in parts}
             tensors[layer + "weight"] = unpack(settings, state)
     write_model(folder, config, tensors)
 
@@ -106,11 +117,17 @@ def make_seeded(names: list[str]) -> None:
     # No token comes twice, which lets a test steer generation along any part of the text.
     tokens = hashes(1000, VOCAB_SIZE).argsort()[:SEEDED_TEXT_LENGTH].tolist()
     for name in names:
-        seeded = MODELS[name]
-        recipes = make_recipes(seeded.config)
-        expected = {"config": seeded.config, "recipes": recipes, "tokens": tokens}
-        with tempfile.TemporaryDirectory() as folder:
+        if name in GGUF_MODELS:
+            seeded = GGUF_MODELS[name].model
+            header, recipes, tensors = make_gguf(GGUF_MODELS[name])
+            files = {"gguf_header": header.hex(), "recipes": recipes}
+        else:
+            seeded = MODELS[name]
+            recipes = make_recipes(seeded)
             tensors = {recipe["name"]: fill(recipe, seed) for seed, recipe in enumerate(recipes)}
+            files = {"recipes": recipes}
+        expected = {"config": seeded.config, **files, "tokens": tokens}
+        with tempfile.TemporaryDirectory() as folder:
             write_seeded(Path(folder), seeded.config, tensors)
             for quantization in seeded.quantizations:
                 model = load_reference(Path(folder), quantization)
@@ -154,7 +171,7 @@ def make_cut(model_folder: Path, folder: Path, num_layers: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes the expected outputs of the parity tests.")
     modes = parser.add_subparsers(dest="mode", required=True)
-    modes.add_parser("seeded").add_argument("names", nargs="*", default=list(MODELS))
+    modes.add_parser("seeded").add_argument("names", nargs="*", default=[*MODELS, *GGUF_MODELS])
     real, cut = modes.add_parser("real"), modes.add_parser("cut")
     for mode in (real, cut):
         mode.add_argument("model", type=Path)

@@ -30,7 +30,8 @@ def import_alone(name: str) -> Any:
 
 
 def gptq_layer(settings: Json, rows: int, cols: int) -> Any:
-    module = import_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda_old")
+    name = "qlinear_cuda" if settings.get("desc_act") else "qlinear_cuda_old"  # Ignores g_idx.
+    module = import_alone("auto_gptq.nn_modules.qlinear." + name)
     return module.QuantLinear(settings["bits"], settings["group_size"], cols, rows, bias=False)
 
 
@@ -57,6 +58,7 @@ def unpack(settings: Json, state: State) -> torch.Tensor:
     else:
         cols = len(state["qweight"]) * 32 // settings["bits"]
         layer = gptq_layer(settings, scales.shape[1], cols)
+        layer.g_idx = state.get("g_idx", layer.g_idx)
         layer.qweight, layer.qzeros, layer.scales = state["qweight"], state["qzeros"], scales
         weights = layer(torch.eye(cols))
     return torch.as_tensor(weights.T.contiguous())

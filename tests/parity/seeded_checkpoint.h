@@ -1,4 +1,4 @@
-// Writes the checkpoint of a seeded model, by the recipes of seeded_models.py.
+// Writes the checkpoint of a seeded model, by the recipes of seeded_models.py and seeded_gguf.py.
 #pragma once
 
 #include <filesystem>
@@ -9,7 +9,9 @@
 namespace nibble::parity {
 
 // `expected` is a file of expected/seeded. `config_changes` is a JSON merge patch for config.json.
-void WriteSeededCheckpoint(const std::filesystem::path& expected, const TemporaryFolder& folder,
-                           const std::string& config_changes = "{}");
+// Returns the path to load.
+std::filesystem::path WriteSeededCheckpoint(const std::filesystem::path& expected,
+                                            const TemporaryFolder& folder,
+                                            const std::string& config_changes = "{}");
 
 }  // namespace nibble::parity

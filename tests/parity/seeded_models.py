@@ -6,6 +6,8 @@ follows the same recipes, so the weights themselves need not be stored.
 
 import copy
 import math
+import re
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +24,22 @@ DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # gains give attention scores and logits a standard deviation of about 2.
 QUERY_KEY_GAIN = 1.4
 LOGIT_GAIN = 2.0
+# Gemma's layers must outweigh its scaled embedding, or a tied head only repeats the last token.
+OUTPUT_NORM_GAIN = 4.0
+
+# How transformers names the modules of a multimodal model, and how the published files do.
+PUBLISHED_NAMES = {
+    "model.language_model.": "language_model.model.",
+    "lm_head.": "language_model.lm_head.",
+    "model.": "",
+}
 
 
 @dataclass(frozen=True)
 class SeededModel:
     config: Json
     quantizations: tuple[str, ...]
+    published_names: bool = False
 
 
 def model(
@@ -93,6 +105,39 @@ def phi3(runs: str, original_context: int, **more: Any) -> SeededModel:
     )
 
 
+def wrapped_gemma3(published_names: bool, **more: Any) -> SeededModel:
+    """Has the heads of Gemma 3 27B, whose scores are not scaled by their size."""
+    text = model(
+        "gemma3_text",
+        (128, 192),
+        (4, 2, 128),
+        "",
+        query_pre_attn_scalar=168,
+        sliding_window=70,
+        tie_word_embeddings=False,
+        **more,
+    )
+    vision = {
+        "model_type": "siglip_vision_model",
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "image_size": 4,
+        "patch_size": 2,
+        "vision_use_head": False,
+    }
+    config = {
+        "model_type": "gemma3",
+        "text_config": text.config,
+        "vision_config": vision,
+        "mm_tokens_per_image": 4,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+    }
+    return SeededModel(config, ("none",), published_names)
+
+
 MODELS = {
     "llama3": model(
         "llama", (256, 384), (4, 1, 128), "none int4", rope_theta=5e5, rope_scaling=LLAMA3_SCALING
@@ -145,6 +190,35 @@ MODELS = {
     # The tests serve 384 tokens, and give transformers from 90 to 320, so both choose alike.
     "phi3_short": phi3("none", 384, sliding_window=95),
     "phi3_long": phi3("int4", 64),
+    "phi4_mini": model(
+        "phi3",
+        (384, 160),
+        (3, 1, 128),
+        "none int4",
+        partial_rotary_factor=0.75,
+        rope_scaling=LONGROPE_SCALING,
+        original_max_position_embeddings=64,
+        tie_word_embeddings=True,
+        pad_token_id=None,
+    ),
+    "gemma3": model(
+        "gemma3_text",
+        (160, 224),
+        (2, 1, 256),
+        "none int4",
+        sliding_window=40,
+        sliding_window_pattern=2,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "gemma3_wrapped": wrapped_gemma3(True, sliding_window_pattern=2, rope_local_base_freq=3000),
+    "gemma3_wrapped_modules": wrapped_gemma3(
+        False,
+        layer_types=["full_attention", "sliding_attention"],
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+        },
+    ),
     "llama3_packed_zero_points": model(
         "llama",
         (256, 384),
@@ -182,6 +256,20 @@ MODELS = {
         torch_dtype="float16",
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True},
     ),
+    "mistral_packed_act_order": model(
+        "mistral",
+        (256, 384),
+        (2, 1, 128),
+        "none",
+        sliding_window=None,
+        torch_dtype="float16",
+        quantization_config={
+            "quant_method": "gptq",
+            "bits": 4,
+            "group_size": 128,
+            "desc_act": True,
+        },
+    ),
 }
 
 
@@ -215,6 +303,14 @@ def packed_recipes(layer: str, dtype: str, shape: list[int], limit: float, how: 
     return recipes
 
 
+def act_order_recipe(layer: str, cols: int, group_size: int) -> Json:
+    """Layers that read the same input share their order, as they do after GPTQ."""
+    reader = re.sub(r"[kv]_proj", "q_proj", layer).replace("up_proj", "gate_proj")
+    ranks = hashes(zlib.crc32(reader.encode()), cols).argsort()
+    values = (ranks // group_size).tolist()
+    return {"name": f"{layer}.g_idx", "dtype": "I32", "shape": [cols], "values": values}
+
+
 def transposed_recipes(layer: str, shape: list[int], limit: float, how: Json) -> list[Json]:
     """AWQ, or symmetric GPTQ of version 1, in 4 bits."""
     rows, cols = shape
@@ -224,21 +320,33 @@ def transposed_recipes(layer: str, shape: list[int], limit: float, how: Json) ->
     else:
         levels, zeros = [cols // 8, rows], {"mask": 0, "base": 0x77777777}
     words = {"dtype": "I32", "mask": 0xFFFFFFFF, "base": 0}
-    return [
+    recipes = [
         {"name": f"{layer}.qweight", "shape": levels} | words,
         {"name": f"{layer}.qzeros", "shape": [groups, rows // 8]} | words | zeros,
         float_recipe(f"{layer}.scales", "F16", [groups, rows], limit / 8, limit / 24),
     ]
+    if how.get("desc_act"):
+        recipes.append(act_order_recipe(layer, cols, how["group_size"]))
+    return recipes
+
+
+def norm_gains(config: Json, name: str) -> tuple[float, float]:
+    """Their center and spread, as stored: Gemma adds 1 to them."""
+    is_gemma = config["model_type"].startswith("gemma3")
+    offset = 1 if is_gemma else 0
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return QUERY_KEY_GAIN - offset, 0.5
+    if is_gemma and ".post_" in name:
+        return OUTPUT_NORM_GAIN - offset, 1
+    return 1 - offset, 0.3
 
 
 def parameter_recipes(config: Json, name: str, shape: list[int]) -> list[Json]:
     dtype = DTYPES[config["torch_dtype"]]
     if name.endswith(".bias"):
         return [float_recipe(name, dtype, shape, 0, 0.5)]
-    if name.endswith(("q_norm.weight", "k_norm.weight")):
-        return [float_recipe(name, dtype, shape, QUERY_KEY_GAIN, 0.5)]
     if len(shape) == 1:
-        return [float_recipe(name, dtype, shape, 1, 0.3)]
+        return [float_recipe(name, dtype, shape, *norm_gains(config, name))]
 
     limit = math.sqrt(3 / shape[1])  # Keeps the variance of a row's sum.
     if "_proj" not in name:
@@ -254,16 +362,25 @@ def parameter_recipes(config: Json, name: str, shape: list[int]) -> list[Json]:
     return packed_recipes(layer, dtype, shape, limit, how)
 
 
-def make_recipes(config: Json) -> list[Json]:
+def stored_name(seeded: SeededModel, name: str) -> str:
+    if not seeded.published_names:
+        return name
+    prefix = next(prefix for prefix in PUBLISHED_NAMES if name.startswith(prefix))
+    return PUBLISHED_NAMES[prefix] + name.removeprefix(prefix)
+
+
+def make_recipes(seeded: SeededModel) -> list[Json]:
     """The names and shapes are those that transformers gives the model."""
-    settings = copy.deepcopy(config)  # transformers writes into the nested settings.
+    settings = copy.deepcopy(seeded.config)  # transformers writes into the nested settings.
     settings.pop("quantization_config", None)
     with torch.device("meta"):
         skeleton: Any = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     return [
         recipe
         for name, parameter in skeleton.named_parameters()
-        for recipe in parameter_recipes(config, name, list(parameter.shape))
+        for recipe in parameter_recipes(
+            seeded.config, stored_name(seeded, name), list(parameter.shape)
+        )
     ]
 
 
@@ -276,7 +393,9 @@ def hashes(seed: int, count: int) -> Any:
 
 def fill(recipe: Json, seed: int) -> torch.Tensor:
     if "values" in recipe:
-        return torch.tensor(recipe["values"])
+        return torch.tensor(
+            recipe["values"], dtype=torch.int32 if recipe["dtype"] == "I32" else None
+        )
     bits = hashes(seed, math.prod(recipe["shape"])).reshape(recipe["shape"])
     if "mask" in recipe:
         words = (bits & np.uint32(recipe["mask"])) + np.uint32(recipe["base"])

@@ -2,35 +2,16 @@
 // work up, on small models whose weights come from a seed.
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <cmath>
 #include <tuple>
 #include <utility>
 
 #include "tests/parity/harness.h"
-#include "tests/parity/seeded_checkpoint.h"
+#include "tests/parity/seeded_model.h"
 #include "tests/support/compare.h"
 
 namespace nibble::parity {
 namespace {
-
-// By what the arithmetic rounds its activations to: fp16, or else bf16 or int8. In transformers
-// itself, rounding around each linear layer alone costs these models a mean of up to 0.003 in fp16
-// and 0.022 in bf16.
-constexpr Distance kFineLimit{0.008, 0.05};
-constexpr Distance kCoarseLimit{0.06, 0.4};
-
-struct SeededCase {
-  std::string model;
-  std::string quantization;
-
-  std::string path() const { return "tests/parity/expected/seeded/" + model + ".json"; }
-  bool quantized() const { return quantization != "none" || model.find("packed") != model.npos; }
-};
-
-void PrintTo(const SeededCase& seeded, std::ostream* out) {
-  *out << seeded.model << "_" << seeded.quantization;
-}
 
 std::vector<SeededCase> AllSeededCases() {
   return {{"llama3", "none"},
@@ -49,47 +30,18 @@ std::vector<SeededCase> AllSeededCases() {
           {"qwen2_yarn", "none"},
           {"phi3_short", "none"},
           {"phi3_long", "int4"},
+          {"phi4_mini", "none"},
+          {"phi4_mini", "int4"},
+          {"gemma3", "none"},
+          {"gemma3", "int4"},
+          {"gemma3_wrapped", "none"},
+          {"gemma3_wrapped_modules", "none"},
           {"llama3_packed_zero_points", "none"},
           {"qwen3_packed_symmetric", "none"},
           {"qwen2_packed_channels", "none"},
           {"qwen3_packed_awq", "none"},
           {"qwen2_packed_gptq", "none"}};
 }
-
-// Reads text[0, begin) and generates text[begin, end): the biases rank those tokens in order, and
-// the penalty removes each once it is out. Log-probabilities are still the raw model's.
-Request SteeredRequest(const std::vector<int32_t>& text, int begin, int end) {
-  Request request{.prompt = {text.begin(), text.begin() + begin},
-                  .max_tokens = end - begin,
-                  .sampling = {.presence_penalty = 1e6},
-                  .num_top_logprobs = 0};
-  for (int i = begin; i < end; ++i) request.sampling.logit_bias[text[i]] = 100 * (end - i);
-  return request;
-}
-
-class SeededModel {
- public:
-  SeededModel(const Target& target, const SeededCase& seeded, const std::string& changes = "{}")
-      : reference(ReadReference(seeded.path(), seeded.quantization)), options(target.options) {
-    WriteSeededCheckpoint(seeded.path(), folder_, changes);
-    options.threads = 1;
-    options.max_context = 384;
-    options.max_sequences = 4;
-    options.max_step_tokens = 384;
-    options.kv_cache_tokens = 2048;
-    program = LoadModel(folder_.path(), reference.quantization, options.max_context).program;
-    const bool coarse = target.is_cpu() ? seeded.quantized() : options.dtype == DType::kBF16;
-    limit = coarse ? kCoarseLimit : kFineLimit;
-  }
-
-  const Reference reference;
-  Program program;
-  BackendOptions options;
-  Distance limit;
-
- private:
-  TemporaryFolder folder_;
-};
 
 class SeededParity : public testing::TestWithParam<std::tuple<Target, SeededCase>> {
  protected:
@@ -214,27 +166,11 @@ INSTANTIATE_TEST_SUITE_P(, SeededParity,
                          });
 
 // Gives each of two sequences that decode side by side the other's first page.
-class PageSwappingBackend final : public Backend {
- public:
-  explicit PageSwappingBackend(std::unique_ptr<Backend> inner) : inner_(std::move(inner)) {}
-
-  const BackendInfo& info() const override { return inner_->info(); }
-  void Sample(const SamplePlan& plan) override { inner_->Sample(plan); }
-  std::span<const SampleResult> Collect() override { return inner_->Collect(); }
-  void ReadLogits(int index, std::span<float> out) override { inner_->ReadLogits(index, out); }
-
-  void Forward(const StepPlan& plan) override {
-    StepPlan wrong = plan;
-    if (plan.chunks.size() == 2 && plan.tokens.size() == 2) {
-      std::swap(wrong.page_tables[0][plan.chunks[0].first_table_entry],
-                wrong.page_tables[0][plan.chunks[1].first_table_entry]);
-    }
-    inner_->Forward(wrong);
-  }
-
- private:
-  std::unique_ptr<Backend> inner_;
-};
+void SwapFirstPages(StepPlan& plan) {
+  if (plan.chunks.size() != 2 || plan.tokens.size() != 2) return;
+  std::swap(plan.page_tables[0][plan.chunks[0].first_table_entry],
+            plan.page_tables[0][plan.chunks[1].first_table_entry]);
+}
 
 // The check is only worth what it can catch: each of these faults must exceed the loosest limit.
 class PlantedFault : public testing::TestWithParam<Target> {
@@ -265,11 +201,19 @@ TEST_P(PlantedFault, WindowOffByOneIsCaught) {
   ExpectCaught("mistral", R"({"sliding_window": 73})");
 }
 
+TEST_P(PlantedFault, WrongGemmaSettingsAreCaught) {
+  ExpectCaught("gemma3", R"({"rope_local_base_freq": 1000000})");
+  ExpectCaught("gemma3", R"({"rope_scaling": null})");
+  ExpectCaught("gemma3_wrapped", R"({"text_config": {"query_pre_attn_scalar": 128}})");
+}
+
+TEST_P(PlantedFault, WrongAttentionFactorIsCaught) {
+  ExpectCaught("phi4_mini", R"({"rope_scaling": {"attention_factor": 1}})");
+}
+
 TEST_P(PlantedFault, SwappedPagesAreCaught) {
   const SeededModel model(GetParam(), {"smollm2", "none"});
-  const Program& program = model.program;
-  Engine engine(std::make_unique<PageSwappingBackend>(MakeBackend(program, model.options)),
-                program.cache_windows, program.vocab_size);
+  Engine engine = StartTappedEngine(model.program, model.options, SwapFirstPages);
   const std::vector<int32_t>& text = model.reference.tokens;
   const std::vector<int32_t> reversed(text.rbegin(), text.rend());
   const Outcome outcome =
