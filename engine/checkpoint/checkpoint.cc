@@ -9,6 +9,8 @@
 #include "engine/base/error.h"
 #include "engine/checkpoint/awq.h"
 #include "engine/checkpoint/compressed_tensors.h"
+#include "engine/checkpoint/gguf/configuration.h"
+#include "engine/checkpoint/gguf/layout.h"
 #include "engine/checkpoint/gptq.h"
 
 namespace nibble {
@@ -77,8 +79,9 @@ bool TensorsAreEqual(const Tensor& a, const Tensor& b) {
 
 std::string DescribeWeightFormat(const WeightFormat& format) {
   if (format.quantized()) {
-    return fmt::format("int{} in groups of {}{}", format.bits, format.group_size,
-                       format.has_zeros ? " with zero points" : "");
+    return fmt::format("int{} in groups of {}{}{}", format.bits, format.group_size,
+                       format.has_zeros ? " with zero points" : "",
+                       format.has_offsets ? " with offsets" : "");
   }
   if (format.type == DType::kF32) return "fp32";
   return format.type == DType::kF16 ? "fp16" : "bf16";
@@ -88,9 +91,18 @@ std::string DescribeWeightFormat(const WeightFormat& format) {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
                        Quantization quantization)
-    : Checkpoint(ChoosePackedLayout(folder, config), quantization) {
+    : Checkpoint(ChoosePackedLayout(folder, config), ImpliedQuantization(config, quantization)) {
   store_.emplace(folder);
   store_->Discard(".rotary_emb.inv_freq");  // Older files store what the configuration implies.
+}
+
+Checkpoint::Checkpoint(const GgufFile& file, Quantization quantization)
+    : Checkpoint(MakeGgufLayout(file), quantization) {
+  store_.emplace(file.path(), file.tensors());
+  // These have become part of the configuration.
+  for (const char* name : {kGgufRopeFactors, kGgufShortRopeFactors, kGgufLongRopeFactors}) {
+    store_->MakeOptional(name);
+  }
 }
 
 Checkpoint::Checkpoint(std::unique_ptr<PackedLayout> layout, Quantization quantization)
@@ -98,7 +110,7 @@ Checkpoint::Checkpoint(std::unique_ptr<PackedLayout> layout, Quantization quanti
 
 Checkpoint Checkpoint::Outline(const std::filesystem::path& folder, const JsonNode& config,
                                Quantization quantization, DType plain_type) {
-  Checkpoint outline(ChoosePackedLayout(folder, config), quantization);
+  Checkpoint outline(ChoosePackedLayout(folder, config), ImpliedQuantization(config, quantization));
   outline.outline_type_ = plain_type;
   return outline;
 }
@@ -106,7 +118,9 @@ Checkpoint Checkpoint::Outline(const std::filesystem::path& folder, const JsonNo
 std::shared_ptr<const WeightSource> Checkpoint::TakeLinear(const std::string& layer, int rows,
                                                            int cols) {
   auto weights = TakeMatrix(layer, rows, cols, /*is_linear=*/true);
-  linear_format_ = weights->format();
+  if (std::count(linear_formats_.begin(), linear_formats_.end(), weights->format()) == 0) {
+    linear_formats_.push_back(weights->format());
+  }
   return weights;
 }
 
@@ -131,15 +145,22 @@ VocabularyWeights Checkpoint::TakeVocabulary(const std::string& embedding, const
 
 std::vector<float> Checkpoint::TakeVector(const std::string& tensor, int size) {
   num_parameters_ += size;
-  return store_ ? store_->Take(tensor, {size}).ToFloats() : std::vector<float>();
+  if (!store_) return {};
+  return layout_ ? layout_->TakeVector(*store_, tensor, size)
+                 : store_->Take(tensor, {size}).ToFloats();
 }
 
 std::string Checkpoint::Describe() const {
   const auto count = static_cast<double>(num_parameters_);
   std::string text =
       count >= 1e9 ? fmt::format("{:.1f}B", count / 1e9) : fmt::format("{:.3g}M", count / 1e6);
-  text += " parameters, " + DescribeWeightFormat(linear_format_);
-  if (head_format_ != linear_format_) text += ", head " + DescribeWeightFormat(head_format_);
+  text += " parameters";
+  for (size_t i = 0; i < linear_formats_.size(); ++i) {
+    text += (i == 0 ? ", " : " and ") + DescribeWeightFormat(linear_formats_[i]);
+  }
+  if (linear_formats_ != std::vector{head_format_}) {
+    text += ", head " + DescribeWeightFormat(head_format_);
+  }
   return text;
 }
 

@@ -15,6 +15,8 @@
 
 namespace nibble {
 
+class GgufFile;
+
 struct VocabularyWeights {
   std::shared_ptr<const WeightSource> embedding;
   std::shared_ptr<const WeightSource> head;  // The same pointer when they are tied.
@@ -27,6 +29,9 @@ class Checkpoint {
   // `config` is the folder's config.json.
   Checkpoint(const std::filesystem::path& folder, const JsonNode& config,
              Quantization quantization);
+
+  // Layers go by the names that transformers gives them.
+  Checkpoint(const GgufFile& file, Quantization quantization);
 
   // Opens no tensor file. Matrices have the formats that the settings promise, or `plain_type`, but
   // cannot be read, and vectors are empty.
@@ -66,7 +71,7 @@ class Checkpoint {
   DType outline_type_ = DType::kBF16;
   Quantization quantization_;
   int64_t num_parameters_ = 0;
-  WeightFormat linear_format_;
+  std::vector<WeightFormat> linear_formats_;  // Each once, as they were met.
   WeightFormat head_format_;
 };
 

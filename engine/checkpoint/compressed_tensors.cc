@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/checkpoint/act_order.h"
+
 namespace nibble {
 namespace {
 
@@ -60,6 +62,7 @@ struct CompressionScheme {
   int bits = 0;
   int group_size = 0;  // 0: the whole row.
   bool has_zeros = false;
+  bool act_order = false;
 
   int GroupSize(int cols) const { return group_size > 0 ? group_size : cols; }
   int64_t Words(int64_t levels) const {
@@ -87,8 +90,10 @@ class CompressedTensorsLayout final : public PackedLayout {
     }
     store.Take(layer + ".weight_shape", {2});  // It repeats what the shapes above have shown.
     const WeightFormat format{scheme.bits, group_size, scheme.has_zeros, scales.FloatType()};
-    return std::make_shared<CompressedWeights>(rows, cols, format, std::move(levels),
-                                               std::move(scales), std::move(zeros));
+    auto weights = std::make_shared<CompressedWeights>(rows, cols, format, std::move(levels),
+                                                       std::move(scales), std::move(zeros));
+    if (!scheme.act_order && !store.Has(layer + ".weight_g_idx")) return weights;
+    return SortColumnsByGroup(weights, TakePackedWords(store, layer + ".weight_g_idx", {cols}));
   }
 
   WeightFormat PromisedFormat(int cols) const override {
@@ -106,7 +111,8 @@ class CompressedTensorsLayout final : public PackedLayout {
       const TensorShape scales{rows, cols / scheme.GroupSize(cols)};
       if (store.Peek(layer + ".weight_packed").shape == levels &&
           store.Peek(layer + ".weight_scale").shape == scales &&
-          store.Has(layer + ".weight_zero_point") == scheme.has_zeros) {
+          store.Has(layer + ".weight_zero_point") == scheme.has_zeros &&
+          store.Has(layer + ".weight_g_idx") == scheme.act_order) {
         return scheme;
       }
     }
@@ -121,12 +127,11 @@ void RefuseIfSet(const JsonNode& setting, const std::string& feature) {
 }
 
 // "weight" and "static" reorder columns only while calibrating; the others do so in the file.
-void RefuseActOrder(const JsonNode& order) {
-  if (!order.is_string()) {
-    if (order.BoolOr(false)) order.Refuse("is true, but act-order is not supported");
-  } else if (order.String() != "weight" && order.String() != "static") {
-    order.RefuseChoice("weight, static");
-  }
+bool ReadActOrder(const JsonNode& order) {
+  if (!order.is_string()) return order.BoolOr(false);
+  if (order.String() == "weight" || order.String() == "static") return false;
+  if (order.String() == "group" || order.String() == "dynamic") return true;
+  order.RefuseChoice("group, dynamic, weight, static");
 }
 
 int ReadCompressedGroupSize(const JsonNode& weights) {
@@ -144,9 +149,9 @@ CompressionScheme ReadCompressionScheme(const JsonNode& group, const JsonNode& d
 
   const JsonNode weights = group["weights"];
   if (weights["type"].StringOr("int") != "int") weights["type"].RefuseChoice("int");
-  RefuseActOrder(weights["actorder"]);
   const int bits = ReadPackedBits(weights["num_bits"]);
-  return {bits, ReadCompressedGroupSize(weights), !weights["symmetric"].BoolOr(true)};
+  return {bits, ReadCompressedGroupSize(weights), !weights["symmetric"].BoolOr(true),
+          ReadActOrder(weights["actorder"])};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "engine/checkpoint/act_order.h"
 #include "engine/checkpoint/transposed_weights.h"
 
 namespace nibble {
@@ -23,15 +24,6 @@ class GptqWeights final : public TransposedWeights {
   }
 };
 
-void CheckGroupsInOrder(const Tensor& group_index, int group_size) {
-  const std::vector<int32_t> groups = group_index.ReadAll<int32_t>();
-  for (int col = 0; col < std::ssize(groups); ++col) {
-    if (groups[col] != col / group_size) {
-      group_index.Refuse("is not in order, but act-order is not supported");
-    }
-  }
-}
-
 // AutoGPTQ used to give a bias of zeros to the layers that have none.
 void ExcuseZeroBias(TensorStore& store, const std::string& name) {
   if (!store.Has(name)) return;
@@ -43,24 +35,23 @@ void ExcuseZeroBias(TensorStore& store, const std::string& name) {
 
 class GptqLayout final : public PackedLayout {
  public:
-  explicit GptqLayout(const TransposedScheme& scheme) : scheme_(scheme) {}
+  GptqLayout(const TransposedScheme& scheme, bool act_order)
+      : scheme_(scheme), act_order_(act_order) {}
 
   std::shared_ptr<const WeightSource> Take(TensorStore& store, const std::string& layer, int rows,
                                            int cols) const override {
     if (!store.Has(layer + ".qweight")) return nullptr;
     auto weights = std::make_shared<GptqWeights>(store, layer, rows, cols, scheme_);
-    if (store.Has(layer + ".g_idx")) {
-      CheckGroupsInOrder(TakePackedWords(store, layer + ".g_idx", {cols}),
-                         weights->format().group_size);
-    }
     ExcuseZeroBias(store, layer + ".bias");
-    return weights;
+    if (!act_order_ && !store.Has(layer + ".g_idx")) return weights;
+    return SortColumnsByGroup(weights, TakePackedWords(store, layer + ".g_idx", {cols}));
   }
 
   WeightFormat PromisedFormat(int cols) const override { return scheme_.Format(cols); }
 
  private:
   TransposedScheme scheme_;
+  bool act_order_;
 };
 
 // Version 1 stores zero points less one. The ones go back onto a whole word at once, because a zero
@@ -100,10 +91,9 @@ std::unique_ptr<PackedLayout> MakeGptqLayout(const JsonNode& settings, const Jso
   // Static groups, like a single one, are made of consecutive inputs whatever the order.
   const bool static_groups =
       setting("static_groups").Or(setting("meta")["static_groups"]).BoolOr(false);
-  if (setting("desc_act").BoolOr(false) && scheme.group_size > 0 && !static_groups) {
-    setting("desc_act").Refuse("is true, but act-order is not supported");
-  }
-  return std::make_unique<GptqLayout>(scheme);
+  const bool act_order =
+      setting("desc_act").BoolOr(false) && scheme.group_size > 0 && !static_groups;
+  return std::make_unique<GptqLayout>(scheme, act_order);
 }
 
 }  // namespace nibble

@@ -1,5 +1,5 @@
 // The layout of AutoGPTQ and GPTQModel, in both its versions: levels of 4 or 8 bits with a scale
-// and a zero point for each group of consecutive inputs.
+// and a zero point for each group of inputs.
 #pragma once
 
 #include <memory>

@@ -30,6 +30,10 @@ JsonNode JsonNode::Parse(const std::string& text, std::string origin) {
   } catch (const nlohmann::json::exception& error) {
     throw Error(ErrorKind::kBadModel, origin + " is not valid JSON: " + error.what());
   }
+  return Of(std::move(document), std::move(origin));
+}
+
+JsonNode JsonNode::Of(std::shared_ptr<const nlohmann::json> document, std::string origin) {
   return {std::move(document), std::move(origin), ""};
 }
 
@@ -45,6 +49,7 @@ JsonNode JsonNode::operator[](const std::string& key) const {
 
 bool JsonNode::present() const { return !missing() && !value_->is_null(); }
 bool JsonNode::is_list() const { return present() && value_->is_array(); }
+bool JsonNode::is_number() const { return present() && value_->is_number(); }
 bool JsonNode::is_string() const { return present() && value_->is_string(); }
 
 int64_t JsonNode::Integer(int64_t min, int64_t max) const {
@@ -54,6 +59,11 @@ int64_t JsonNode::Integer(int64_t min, int64_t max) const {
     if (!wrapped && number >= min && number <= max) return number;
   }
   RefuseType("an integer from " + std::to_string(min) + " to " + std::to_string(max));
+}
+
+double JsonNode::Number() const {
+  if (!is_number()) RefuseType("a number");
+  return value_->get<double>();
 }
 
 double JsonNode::Positive() const {

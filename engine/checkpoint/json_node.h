@@ -18,6 +18,7 @@ class JsonNode {
   // A value that is not present, if there is no such file.
   static JsonNode ReadOptionalFile(const std::filesystem::path& path);
   static JsonNode Parse(const std::string& text, std::string origin);
+  static JsonNode Of(std::shared_ptr<const nlohmann::json> document, std::string origin);
 
   // The member of an object. Every member of a value that is not present is missing.
   JsonNode operator[](const std::string& key) const;
@@ -27,9 +28,11 @@ class JsonNode {
   bool missing() const { return value_ == nullptr; }
   bool present() const;  // Neither missing nor null.
   bool is_list() const;
+  bool is_number() const;
   bool is_string() const;
 
   int64_t Integer(int64_t min, int64_t max) const;
+  double Number() const;
   double Positive() const;
   bool Bool() const;
   std::string String() const;

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "engine/checkpoint/json_node.h"
 #include "engine/checkpoint/tensor_store.h"
@@ -17,6 +18,11 @@ class PackedLayout {
   // Takes the tensors of `layer` out of the store. Null when that layer is not stored packed.
   virtual std::shared_ptr<const WeightSource> Take(TensorStore& store, const std::string& layer,
                                                    int rows, int cols) const = 0;
+
+  virtual std::vector<float> TakeVector(TensorStore& store, const std::string& name,
+                                        int size) const {
+    return store.Take(name, {size}).ToFloats();
+  }
 
   // The format that the settings promise for a linear layer of `cols` inputs.
   virtual WeightFormat PromisedFormat(int cols) const = 0;

@@ -27,20 +27,23 @@ std::string ConfinedShardName(const JsonNode& entry) {
 
 }  // namespace
 
-TensorStore::TensorStore(std::filesystem::path folder) : folder_(std::move(folder)) {
-  const std::filesystem::path single = folder_ / kSingleFileName;
-  const std::filesystem::path index = folder_ / kShardIndexName;
+TensorStore::TensorStore(std::filesystem::path folder) : path_(std::move(folder)) {
+  const std::filesystem::path single = path_ / kSingleFileName;
+  const std::filesystem::path index = path_ / kShardIndexName;
   std::error_code ignored;
   if (std::filesystem::exists(single, ignored)) {
     tensors_ = SafetensorsFile(single).tensors();
   } else if (std::filesystem::exists(index, ignored)) {
     AddShards(index);
   } else {
-    throw Error(ErrorKind::kBadModel, folder_.string() + " has neither model.safetensors nor " +
-                                          index.filename().string() +
-                                          "; weights in other formats are not supported");
+    throw Error(ErrorKind::kBadModel,
+                path_.string() + " has neither model.safetensors nor " + index.filename().string() +
+                    ", nor a GGUF file; weights in other formats are not supported");
   }
 }
+
+TensorStore::TensorStore(std::filesystem::path file, std::map<std::string, Tensor> tensors)
+    : path_(std::move(file)), configuration_("its metadata"), tensors_(std::move(tensors)) {}
 
 bool TensorStore::IsIn(const std::filesystem::path& folder) {
   std::error_code ignored;
@@ -56,7 +59,7 @@ void TensorStore::AddShards(const std::filesystem::path& index_path) {
   }
   if (shards.empty()) weight_map.Refuse("names no file");
   for (const std::string& shard : shards) {
-    const SafetensorsFile file(folder_ / shard);
+    const SafetensorsFile file(path_ / shard);
     for (const auto& [name, tensor] : file.tensors()) {
       if (!tensors_.emplace(name, tensor).second) tensor.Refuse("is in another shard too");
     }
@@ -66,7 +69,7 @@ void TensorStore::AddShards(const std::filesystem::path& index_path) {
 const Tensor& TensorStore::Peek(const std::string& name) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
-    throw Error(ErrorKind::kBadModel, folder_.string() + ": tensor " + name + " is missing");
+    throw Error(ErrorKind::kBadModel, path_.string() + ": tensor " + name + " is missing");
   }
   return found->second;
 }
@@ -74,8 +77,8 @@ const Tensor& TensorStore::Peek(const std::string& name) const {
 Tensor TensorStore::Take(const std::string& name, const TensorShape& shape) {
   Tensor tensor = Peek(name);
   if (tensor.shape != shape) {
-    tensor.Refuse("has shape " + FormatShape(tensor.shape) + ", but config.json implies " +
-                  FormatShape(shape));
+    tensor.Refuse("has shape " + FormatShape(tensor.shape) + ", but " + configuration_ +
+                  " implies " + FormatShape(shape));
   }
   tensors_.erase(name);
   return tensor;
@@ -97,7 +100,7 @@ void TensorStore::Discard(const std::string& suffix) {
 void TensorStore::CheckAllTaken() const {
   for (const auto& [name, tensor] : tensors_) {
     if (optional_.contains(name)) continue;
-    tensor.Refuse("is no part of the model that config.json describes");
+    tensor.Refuse("is no part of the model that " + configuration_ + " describes");
   }
 }
 

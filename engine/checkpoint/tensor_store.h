@@ -15,10 +15,13 @@ namespace nibble {
 class TensorStore {
  public:
   explicit TensorStore(std::filesystem::path folder);
+  // The tensors of a GGUF model.
+  TensorStore(std::filesystem::path file, std::map<std::string, Tensor> tensors);
 
   // Whether the folder has a file that the constructor would begin with.
   static bool IsIn(const std::filesystem::path& folder);
 
+  const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   bool Has(const std::string& name) const { return tensors_.contains(name); }
   const Tensor& Peek(const std::string& name) const;
   Tensor Take(const std::string& name, const TensorShape& shape);
@@ -35,7 +38,8 @@ class TensorStore {
  private:
   void AddShards(const std::filesystem::path& index_path);
 
-  std::filesystem::path folder_;
+  std::filesystem::path path_;
+  std::string configuration_ = "config.json";  // What messages call it.
   std::map<std::string, Tensor> tensors_;
   std::set<std::string> optional_;
 };

@@ -1,9 +1,14 @@
 #include "engine/model/model.h"
 
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
 #include <limits>
 #include <set>
 
+#include "engine/base/gguf_names.h"
 #include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/gguf/configuration.h"
 #include "engine/checkpoint/json_node.h"
 #include "engine/model/config.h"
 #include "engine/model/decoder.h"
@@ -22,42 +27,79 @@ void AddStopTokens(const JsonNode& config, int vocab_size, std::set<int32_t>& to
   }
 }
 
-std::vector<int32_t> ReadStopTokens(const std::filesystem::path& folder, const JsonNode& config,
+std::vector<int32_t> ReadStopTokens(const JsonNode& config, const JsonNode& generation,
                                     int vocab_size) {
   std::set<int32_t> tokens;
-  AddStopTokens(config, vocab_size, tokens);
-  AddStopTokens(config["text_config"], vocab_size, tokens);
-  AddStopTokens(JsonNode::ReadOptionalFile(folder / "generation_config.json"), vocab_size, tokens);
+  for (const JsonNode& source : {config, config["text_config"], generation}) {
+    AddStopTokens(source, vocab_size, tokens);
+  }
   return {tokens.begin(), tokens.end()};
 }
 
-Model AssembleModel(const std::filesystem::path& folder, const JsonNode& json,
-                    const ModelConfig& config, Checkpoint& checkpoint) {
+// These are only advice, so a senseless one does not keep the model from being served.
+SamplingDefaults ReadSamplingDefaults(const JsonNode& generation) {
+  const auto read = [&](const char* key, double min, double max) -> std::optional<float> {
+    const JsonNode value = generation[key];
+    if (value.is_number() && value.Number() >= min && value.Number() <= max) return value.Number();
+    if (value.present())
+      spdlog::warn("the model's default for {} is out of range, and ignored", key);
+    return std::nullopt;
+  };
+  constexpr double kSmallest = 1e-6;
+  SamplingDefaults defaults{.temperature = read("temperature", 0, 2),
+                            .top_p = read("top_p", kSmallest, 1),
+                            .min_p = read("min_p", 0, 1),
+                            .repetition_penalty = read("repetition_penalty", kSmallest, 100)};
+  if (const auto top_k = read("top_k", -1, 1 << 24)) {
+    defaults.top_k = std::max(static_cast<int>(*top_k), 0);
+  }
+  if (!generation["do_sample"].BoolOr(true)) defaults.temperature = 0;
+  return defaults;
+}
+
+Model AssembleModel(const JsonNode& json, const JsonNode& generation, const ModelConfig& config,
+                    Checkpoint checkpoint) {
   Model model;
   model.program = WriteDecoder(config, checkpoint);
   checkpoint.CheckAllTaken();
   model.max_context = config.max_context;
-  model.stop_tokens = ReadStopTokens(folder, json, config.vocab_size);
+  model.stop_tokens = ReadStopTokens(json, generation, config.vocab_size);
+  model.sampling = ReadSamplingDefaults(generation);
   model.description = config.family + ", " + std::to_string(config.layers.size()) + " layers, " +
                       checkpoint.Describe();
   return model;
 }
 
-}  // namespace
-
-Model LoadModel(const std::filesystem::path& folder, Quantization quantization,
-                int served_context) {
-  const JsonNode json = JsonNode::ReadFile(folder / "config.json");
+Model AssembleGgufModel(const GgufFile& file, Quantization quantization, int served_context) {
+  const JsonNode json = GgufModelConfig(file);
   const ModelConfig config = ReadModelConfig(json, served_context);
-  Checkpoint checkpoint(folder, json, quantization);
-  return AssembleModel(folder, json, config, checkpoint);
+  return AssembleModel(json, GgufGenerationConfig(file), config, Checkpoint(file, quantization));
 }
 
-Model OutlineModel(const std::filesystem::path& folder, Quantization quantization) {
-  const JsonNode json = JsonNode::ReadFile(folder / "config.json");
+JsonNode ReadGenerationConfig(const std::filesystem::path& folder) {
+  return JsonNode::ReadOptionalFile(folder / "generation_config.json");
+}
+
+}  // namespace
+
+Model LoadModel(const std::filesystem::path& path, Quantization quantization, int served_context) {
+  if (const auto gguf = FindGgufModel(path)) {
+    return AssembleGgufModel(GgufFile(*gguf), quantization, served_context);
+  }
+  const JsonNode json = JsonNode::ReadFile(path / "config.json");
+  const ModelConfig config = ReadModelConfig(json, served_context);
+  return AssembleModel(json, ReadGenerationConfig(path), config,
+                       Checkpoint(path, json, quantization));
+}
+
+Model OutlineModel(const std::filesystem::path& path, Quantization quantization) {
+  if (IsGgufFile(path)) {
+    return AssembleGgufModel(GgufFile(path, GgufFile::Extent::kHeader), quantization, 0);
+  }
+  const JsonNode json = JsonNode::ReadFile(path / "config.json");
   const ModelConfig config = ReadModelConfig(json);
-  Checkpoint checkpoint = Checkpoint::Outline(folder, json, quantization, config.trained_type);
-  return AssembleModel(folder, json, config, checkpoint);
+  return AssembleModel(json, ReadGenerationConfig(path), config,
+                       Checkpoint::Outline(path, json, quantization, config.trained_type));
 }
 
 }  // namespace nibble

@@ -1,4 +1,4 @@
-// `nibble download`: fetches a model into the Hugging Face cache and prints its folder.
+// `nibble download`: fetches a model into the Hugging Face cache and prints its path.
 #include <iostream>
 #include <memory>
 #include <string>
@@ -14,8 +14,11 @@ void AddDownloadCommand(CLI::App& program) {
     std::string revision;
   };
   const auto flags = std::make_shared<Flags>();
-  CLI::App& command = *program.add_subcommand("download", "Fetch a model and print its folder");
-  command.add_option("model", flags->model, "A Hugging Face name, as owner/name")->required();
+  CLI::App& command = *program.add_subcommand("download", "Fetch a model and print its path");
+  command
+      .add_option("model", flags->model,
+                  "A Hugging Face name, as owner/name, or owner/name:Q4_K_M for GGUF")
+      ->required();
   command.add_option("--revision", flags->revision, "Its branch, tag or commit");
   command.callback(
       [flags] { std::cout << FetchModel(flags->model, flags->revision).string() << '\n'; });

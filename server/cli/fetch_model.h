@@ -1,4 +1,5 @@
-// Finds a model's folder for a command, with a progress bar on standard error if it must download.
+// Finds a model's folder or GGUF file for a command, with a progress bar on standard error if it
+// must download.
 #pragma once
 
 #include <filesystem>

@@ -7,11 +7,11 @@
 #include <string>
 
 #include "engine/base/error.h"
+#include "engine/base/gguf_names.h"
+#include "engine/checkpoint/gguf/file.h"
 #include "engine/checkpoint/hub/hub.h"
 #include "engine/checkpoint/tensor_store.h"
-#include "engine/model/model.h"
-#include "engine/text/chat/chat_template.h"
-#include "engine/text/tokenizer/tokenizer.h"
+#include "engine/model/open_model.h"
 #include "kernels/cpu/attention.h"
 #include "server/cli/commands.h"
 #include "server/cli/format_bytes.h"
@@ -26,6 +26,16 @@ struct InspectFlags {
   Quantization quantization = Quantization::kNone;
 };
 
+// As compactly as the format allows; a back end may take a little more.
+int64_t StoredRowBytes(const WeightFormat& format, int cols) {
+  if (!format.quantized()) return format.RowBytes(cols);
+  const int num_fields = format.has_offsets ? 2 : 1;
+  const int groups = format.NumGroups(cols);
+  const int factors = format.two_level ? cols / kSuperGroupCols : groups;
+  const int group_bytes = (format.two_level ? num_fields : 0) + (format.has_zeros ? 1 : 0);
+  return cols / 8 * format.bits + factors * num_fields * SizeOf(format.type) + groups * group_bytes;
+}
+
 // Without the padding that a back end adds.
 int64_t MatrixBytes(const Program& program) {
   std::set<Weights> matrices;
@@ -36,10 +46,7 @@ int64_t MatrixBytes(const Program& program) {
   }
   int64_t bytes = 0;
   for (const Weights& matrix : matrices) {
-    const WeightFormat& format = matrix->format();
-    const size_t group_bytes = SizeOf(format.type) + (format.has_zeros ? 1 : 0);
-    bytes += matrix->rows() *
-             (format.RowBytes(matrix->cols()) + format.NumGroups(matrix->cols()) * group_bytes);
+    bytes += matrix->rows() * StoredRowBytes(matrix->format(), matrix->cols());
   }
   return bytes;
 }
@@ -61,20 +68,16 @@ int64_t CacheBytesPerToken(const Program& program) {
   return bytes;
 }
 
-Model CheckWholeFolder(const std::filesystem::path& folder, Quantization quantization) {
-  Model model = LoadModel(folder, quantization);
-  Tokenizer::FromFolder(folder);
-  ChatTemplate::Load(folder, "");
-  return model;
-}
-
 void Inspect(const InspectFlags& flags) {
-  const std::filesystem::path folder =
+  const std::filesystem::path path =
       ResolveModelConfig(flags.model, flags.revision, HubOptions::FromEnvironment());
   // A folder of the hub's cache may hold a download that broke off, which is no fault of the model.
-  const bool whole = folder == flags.model && TensorStore::IsIn(folder);
-  const Model model = whole ? CheckWholeFolder(folder, flags.quantization)
-                            : OutlineModel(folder, flags.quantization);
+  const bool whole = path == flags.model && (TensorStore::IsIn(path) || FindGgufModel(path));
+  const Model model =
+      whole ? OpenModel(path, {flags.quantization}).model : OutlineModel(path, flags.quantization);
+  std::string evidence = "its configuration, tensors, tokenizer and chat template";
+  if (!whole) evidence = IsGgufFile(path) ? "its headers alone" : "its configuration alone";
+  if (!whole && IsGgufFile(path)) OpenTokenizer(path);
   const int64_t token_bytes = CacheBytesPerToken(model.program);
   const double context_gigabytes = static_cast<double>(token_bytes) * model.max_context / 1e9;
   std::cout << fmt::format(
@@ -84,9 +87,7 @@ void Inspect(const InspectFlags& flags) {
       "KV cache: {} for 1000 tokens, {:.2f} GB for the whole context\n"
       "servable: yes, going by {}\n",
       model.description, model.max_context, FormatBytes(MatrixBytes(model.program)),
-      FormatBytes(1000 * token_bytes), context_gigabytes,
-      whole ? "its configuration, tensors, tokenizer and chat template"
-            : "its configuration alone");
+      FormatBytes(1000 * token_bytes), context_gigabytes, evidence);
 }
 
 }  // namespace
@@ -95,7 +96,8 @@ void AddInspectCommand(CLI::App& program) {
   const auto flags = std::make_shared<InspectFlags>();
   CLI::App& command =
       *program.add_subcommand("inspect", "Say what a model needs, and whether it can be served");
-  command.add_option("model", flags->model, "A folder, or a Hugging Face name")->required();
+  command.add_option("model", flags->model, "A folder, a GGUF file or a Hugging Face name")
+      ->required();
   command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
   AddQuantizationFlag(command, flags->quantization);
   command.callback([flags] { Inspect(*flags); });

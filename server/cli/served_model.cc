@@ -2,11 +2,10 @@
 
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
 #include <future>
 #include <utility>
 
-#include "engine/model/model.h"
+#include "engine/model/open_model.h"
 #include "server/cli/format_bytes.h"
 
 namespace nibble {
@@ -38,38 +37,28 @@ std::unique_ptr<Engine> StartEngine(const Model& model, const ServeFlags& flags)
   return engine;
 }
 
-std::vector<int32_t> EndTokens(const Model& model, const Tokenizer& tokenizer) {
-  std::vector<int32_t> tokens = model.stop_tokens;
-  if (const auto eos = tokenizer.eos_id()) tokens.push_back(*eos);
-  // One outside the vocabulary is never generated, and the engine refuses requests that name it.
-  std::erase_if(tokens, [&](int32_t id) { return id < 0 || id >= model.program.vocab_size; });
-  return tokens;
-}
-
 }  // namespace
 
-ServedModel LoadServedModel(const std::filesystem::path& folder, const ServeFlags& flags) {
-  auto reading_tokenizer =
-      std::async(std::launch::async, [&] { return Tokenizer::FromFolder(folder); });
-  Model model = LoadModel(folder, flags.quantization, flags.backend.max_context);
+ServedModel LoadServedModel(const std::filesystem::path& path, const ServeFlags& flags) {
+  auto opening = std::async(std::launch::async, [&] {
+    return OpenModel(path,
+                     {flags.quantization, flags.backend.max_context, flags.chat_template_file});
+  });
+  // Asked now, so that the GPU's driver starts while the tokenizer is read.
+  if (flags.backend.device != Device::kCpu) {
+    if (const auto obstacle = WhyNoCuda()) spdlog::info("no GPU is used: {}", *obstacle);
+  }
+
+  OpenedModel opened = opening.get();
+  const Model& model = opened.model;
   if (flags.backend.max_context > model.max_context) {
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("--max-model-len is {}, but the model's context is {} tokens",
                             flags.backend.max_context, model.max_context));
   }
   spdlog::info("model: {}", model.description);
-  ChatTemplate chat_template = ChatTemplate::Load(folder, flags.chat_template_file);
-  // Asked now, so that the GPU's driver starts while the tokenizer is read.
-  if (flags.backend.device != Device::kCpu) {
-    if (const auto obstacle = WhyNoCuda()) spdlog::info("no GPU is used: {}", *obstacle);
-  }
-
-  // The head is packed for the tokens that exist, so the weights wait for the tokenizer.
-  Tokenizer tokenizer = reading_tokenizer.get();
-  model.program.vocab_size = std::min(model.program.vocab_size, tokenizer.vocab_size());
-  std::vector<int32_t> end_tokens = EndTokens(model, tokenizer);
-  return {std::move(tokenizer), std::move(chat_template), std::move(end_tokens),
-          StartEngine(model, flags)};
+  return {std::move(opened.tokenizer), std::move(opened.chat_template),
+          std::move(opened.end_tokens), model.sampling, StartEngine(model, flags)};
 }
 
 }  // namespace nibble

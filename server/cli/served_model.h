@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/base/sampling_defaults.h"
 #include "engine/engine.h"
 #include "engine/text/chat/chat_template.h"
 #include "engine/text/tokenizer/tokenizer.h"
@@ -16,9 +17,10 @@ struct ServedModel {
   Tokenizer tokenizer;
   ChatTemplate chat_template;
   std::vector<int32_t> end_tokens;
+  SamplingDefaults sampling;
   std::unique_ptr<Engine> engine;
 };
 
-ServedModel LoadServedModel(const std::filesystem::path& folder, const ServeFlags& flags);
+ServedModel LoadServedModel(const std::filesystem::path& path, const ServeFlags& flags);
 
 }  // namespace nibble

@@ -1,4 +1,4 @@
-// Lets Python tests question the tokenizer: `tokenizer_driver FOLDER` reads a JSON array of cases
+// Lets Python tests question the tokenizer: `tokenizer_driver MODEL` reads a JSON array of cases
 // on standard input and writes an array of answers.
 //
 //   {"text": ...}                           -> {"ids", "ids_with_special"}
@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/text/tokenizer/tokenizer.h"
+#include "engine/model/open_model.h"
 
 namespace {
 
@@ -36,11 +36,11 @@ nlohmann::json Answer(const nibble::Tokenizer& tokenizer, const nlohmann::json& 
 
 int main(int argc, char** argv) try {
   if (argc != 2) {
-    std::cerr << "usage: tokenizer_driver FOLDER\n";
+    std::cerr << "usage: tokenizer_driver MODEL\n";
     return 2;
   }
   std::ios::sync_with_stdio(false);
-  const auto tokenizer = nibble::Tokenizer::FromFolder(argv[1]);
+  const auto tokenizer = nibble::OpenTokenizer(argv[1]);
   nlohmann::json answers = nlohmann::json::array();
   for (const nlohmann::json& question : nlohmann::json::parse(std::cin)) {
     answers.push_back(Answer(tokenizer, question));

@@ -11,7 +11,9 @@
 
 #include "engine/base/error.h"
 #include "engine/base/files.h"
+#include "engine/base/gguf_names.h"
 #include "engine/checkpoint/hub/blob_download.h"
+#include "engine/checkpoint/hub/gguf_snapshot.h"
 #include "engine/checkpoint/hub/hub_cache.h"
 #include "engine/checkpoint/hub/hub_client.h"
 #include "engine/checkpoint/hub/hub_names.h"
@@ -70,6 +72,7 @@ class SnapshotFetcher {
       : repository_(repository), client_(client), cache_(cache), progress_(progress) {}
 
   std::filesystem::path FetchRevision(const std::string& revision, HubFiles files) {
+    revision_ = revision;
     commit_ = IsCommitHash(revision) ? revision : FindCommit(revision);
     Require(kHubConfig);
     if (files == HubFiles::kConfig) return FinishWithoutWeights();
@@ -125,27 +128,32 @@ class SnapshotFetcher {
   }
 
   [[noreturn]] void RefuseWithout(const std::string& what) const {
-    throw HubFault(ErrorKind::kBadModel, repository_ + " cannot be served: it has no " + what);
+    throw HubFault(ErrorKind::kBadModel, repository_ + " cannot be served: it has no " + what +
+                                             SuggestGgufTags({repository_, revision_}, client_));
   }
 
   const std::string& repository_;
   HubClient& client_;
   const HubCache& cache_;
   const ProgressCallback& progress_;
+  std::string revision_;
   std::string commit_;
 };
 
-std::filesystem::path ResolveHubModel(const std::string& repository, const std::string& revision,
-                                      const HubOptions& options, const ProgressCallback& progress,
-                                      HubFiles files) {
+// `tag` is empty unless a GGUF file is wanted.
+std::filesystem::path ResolveHubModel(const std::string& repository, const std::string& tag,
+                                      const std::string& revision, const HubOptions& options,
+                                      const ProgressCallback& progress, HubFiles files) {
   const HubCache cache(options.cache, repository);
-  const std::optional<std::filesystem::path> cached = FindCachedModel(cache, revision);
+  const GgufChoice gguf{repository, revision, tag};
+  const std::optional<std::filesystem::path> cached =
+      tag.empty() ? FindCachedModel(cache, revision) : FindCachedGguf(gguf, cache);
   if (cached && (options.offline || !cache.IsWritable())) return *cached;
   if (options.offline) {
-    throw Error(ErrorKind::kNotFound, repository + " at revision " + revision +
-                                          " is not a folder, nor whole in the cache " +
-                                          options.cache.string() +
-                                          ", and HF_HUB_OFFLINE forbids downloading it");
+    throw Error(ErrorKind::kNotFound,
+                repository + (tag.empty() ? "" : ":" + tag) + " at revision " + revision +
+                    " is not a folder, nor whole in the cache " + options.cache.string() +
+                    ", and HF_HUB_OFFLINE forbids downloading it");
   }
   const auto fall_back = [&](const Error& error) {
     if (!cached) throw error;
@@ -154,7 +162,11 @@ std::filesystem::path ResolveHubModel(const std::string& repository, const std::
   };
   try {
     HubClient client(options, repository, /*impatient=*/cached.has_value());
-    return SnapshotFetcher(repository, client, cache, progress).FetchRevision(revision, files);
+    if (tag.empty()) {
+      return SnapshotFetcher(repository, client, cache, progress).FetchRevision(revision, files);
+    }
+    return files == HubFiles::kAll ? FetchGguf(gguf, client, cache, progress)
+                                   : FetchGgufHeaders(gguf, client, cache);
   } catch (const HubFault& fault) {
     return fall_back(fault);
   } catch (const std::system_error& error) {
@@ -169,18 +181,28 @@ std::filesystem::path ResolveFiles(const std::string& model, const std::string& 
                                    HubFiles files) {
   std::error_code ignored;
   const std::filesystem::file_status status = std::filesystem::status(model, ignored);
-  if (std::filesystem::is_directory(status)) return model;
+  if (std::filesystem::is_directory(status) || IsGgufFile(model)) return model;
   if (std::filesystem::exists(status)) {
-    throw Error(ErrorKind::kInvalidArgument, model + " is a file; name the model's folder");
+    throw Error(ErrorKind::kInvalidArgument,
+                model + " is a file, but not GGUF; name the model's folder");
   }
-  if (!IsRepositoryName(model)) {
-    throw Error(ErrorKind::kNotFound,
-                "'" + model + "' is neither a folder nor a Hugging Face name such as owner/model");
+  const size_t colon = model.find(':');
+  const std::string repository = model.substr(0, colon);
+  const std::string tag = colon == std::string::npos ? "" : model.substr(colon + 1);
+  if (tag.empty() && model.ends_with(".gguf") && model.find('/') == std::string::npos) {
+    throw Error(ErrorKind::kNotFound, "there is no file " + model);
+  }
+  if (!IsRepositoryName(repository) || model.ends_with(':')) {
+    throw Error(
+        ErrorKind::kNotFound,
+        "'" + model +
+            "' is neither a folder nor a GGUF file nor a Hugging Face name such as owner/model");
   }
   if (!revision.empty() && !IsConfinedPath(revision)) {
     throw Error(ErrorKind::kInvalidArgument, "'" + revision + "' is not a branch, tag or commit");
   }
-  return ResolveHubModel(model, revision.empty() ? "main" : revision, options, progress, files);
+  return ResolveHubModel(repository, tag, revision.empty() ? "main" : revision, options, progress,
+                         files);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Finds the folder of a model, downloading it from the Hugging Face hub if need be. The cache is
+// Finds the files of a model, downloading it from the Hugging Face hub if need be. The cache is
 // laid out as huggingface_hub's, so each uses what the other has fetched.
 #pragma once
 
@@ -38,7 +38,8 @@ struct DownloadProgress {
 // which a later call resumes.
 using ProgressCallback = std::function<void(const DownloadProgress&)>;
 
-// `model` is a folder, which is returned as it is, or a hub name such as "owner/name"; `revision`
+// `model` is a folder or a GGUF file, which is returned as it is; a hub name such as "owner/name",
+// which gives a folder; or "owner/name:Q4_K_M", which gives the GGUF file of that type. `revision`
 // is a branch, tag or commit ("main" if empty). Only the files that serving needs are fetched. If
 // the model is in the cache, the hub gets two seconds to report a newer commit, and no fault of the
 // hub's keeps the cached copy from being returned.
@@ -50,7 +51,7 @@ std::filesystem::path ResolveModel(const std::string& model, const std::string& 
                                    const ProgressCallback& progress = {});
 
 // Like ResolveModel, but of a hub model it fetches only the configuration, and makes sure that the
-// hub has the tokenizer and the weights.
+// hub has the tokenizer and the weights. Of a GGUF model it fetches the headers.
 std::filesystem::path ResolveModelConfig(const std::string& model, const std::string& revision,
                                          const HubOptions& options);
 

@@ -62,6 +62,11 @@ std::filesystem::path HubCache::BlobLock(const std::string& etag) const {
   return folder_.parent_path() / ".locks" / folder_.filename() / (etag + ".lock");
 }
 
+std::filesystem::path HubCache::Beginning(const std::string& commit,
+                                          const std::string& name) const {
+  return folder_ / ".beginnings" / commit / name;
+}
+
 bool HubCache::Has(const std::string& commit, const std::string& name) const {
   return IsReachableFile(Snapshot(commit) / name);
 }
@@ -84,6 +89,11 @@ void HubCache::Link(const std::string& commit, const std::string& name,
   PublishAtomically(link, [&](const std::filesystem::path& draft) {
     std::filesystem::create_symlink(Blob(etag).lexically_relative(link.parent_path()), draft);
   });
+}
+
+void HubCache::SetBeginning(const std::string& commit, const std::string& name,
+                            const std::string& bytes) const {
+  PublishText(Beginning(commit, name), bytes);
 }
 
 void HubCache::MarkAbsent(const std::string& commit, const std::string& name) const {

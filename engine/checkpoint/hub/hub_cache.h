@@ -5,6 +5,7 @@
 //                       snapshots/COMMIT/FILE    a symbolic link to a blob
 //                       .no_exist/COMMIT/FILE    empty: the commit has no such file
 //                       blobs/ETAG
+//                       .beginnings/COMMIT/FILE  the first bytes of a file; ours alone
 //   .locks/models--OWNER--NAME/ETAG.lock         held while the blob is downloaded
 #pragma once
 
@@ -22,12 +23,15 @@ class HubCache {
   std::filesystem::path Snapshot(const std::string& commit) const;
   std::filesystem::path Blob(const std::string& etag) const;
   std::filesystem::path BlobLock(const std::string& etag) const;
+  std::filesystem::path Beginning(const std::string& commit, const std::string& name) const;
   bool Has(const std::string& commit, const std::string& name) const;
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
   bool IsWritable() const;
 
   void SetCommit(const std::string& revision, const std::string& commit) const;
   void Link(const std::string& commit, const std::string& name, const std::string& etag) const;
+  void SetBeginning(const std::string& commit, const std::string& name,
+                    const std::string& bytes) const;
   void MarkAbsent(const std::string& commit, const std::string& name) const;
 
  private:

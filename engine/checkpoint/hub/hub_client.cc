@@ -7,6 +7,7 @@
 #include <charconv>
 #include <exception>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "engine/checkpoint/hub/hub_names.h"
@@ -15,6 +16,7 @@ namespace nibble {
 namespace {
 
 constexpr long kImpatientSeconds = 2;
+constexpr size_t kMaxListingBytes = 32 << 20;
 
 std::string_view TrimAnyOf(std::string_view text, std::string_view unwanted) {
   const size_t begin = text.find_first_not_of(unwanted);
@@ -32,6 +34,21 @@ std::string EscapeUrlSegment(const std::string& text) {
   const std::unique_ptr<char, void (*)(void*)> escaped(
       curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);
   return escaped.get();
+}
+
+// Empty if the text is malformed.
+RemoteListing ParseListing(const std::string& text) {
+  try {
+    const nlohmann::json model = nlohmann::json::parse(text);
+    RemoteListing listing{.commit = model.at("sha").get<std::string>()};
+    for (const nlohmann::json& file : model.at("siblings")) {
+      const auto& name = file.at("rfilename").get_ref<const std::string&>();
+      if (IsConfinedPath(name)) listing.names.push_back(name);
+    }
+    return listing;
+  } catch (const nlohmann::json::exception&) {
+    return {};
+  }
 }
 
 }  // namespace
@@ -116,7 +133,15 @@ void HubClient::Prepare(const std::string& revision, const std::string& name, Ex
   std::string url =
       options_.endpoint + "/" + repository_ + "/resolve/" + EscapeUrlSegment(revision);
   for (const auto& part : std::filesystem::path(name)) url += "/" + EscapeUrlSegment(part);
+  PrepareUrl(url, exchange);
+}
 
+void HubClient::LimitTime() {
+  curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT,
+                   impatient_ ? kImpatientSeconds : long{options_.metadata_timeout.count()});
+}
+
+void HubClient::PrepareUrl(const std::string& url, Exchange& exchange) {
   CURL* curl = curl_.get();
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
@@ -188,8 +213,7 @@ RemoteFile HubClient::DescribeOnce(const std::string& revision, const std::strin
   Exchange exchange;
   Prepare(revision, name, exchange);
   curl_easy_setopt(curl_.get(), CURLOPT_NOBODY, 1L);
-  curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT,
-                   impatient_ ? kImpatientSeconds : long{options_.metadata_timeout.count()});
+  LimitTime();
   Perform(exchange);
 
   RemoteFile file{.name = name, .commit = exchange.Header("x-repo-commit")};
@@ -213,15 +237,48 @@ RemoteFile HubClient::DescribeOnce(const std::string& revision, const std::strin
   return file;
 }
 
-RemoteFile HubClient::Describe(const std::string& revision, const std::string& name) {
+RemoteListing HubClient::ListOnce(const std::string& revision) {
+  std::string body;
+  const auto append = [&](uint64_t /*offset*/, std::string_view bytes) {
+    if (body.append(bytes).size() <= kMaxListingBytes) return;
+    throw HubFault(ErrorKind::kUnavailable, "the list of files of " + repository_ + " is too long");
+  };
+  const Receiver receiver{append, {}};
+  Exchange exchange{.subject = "the list of files of " + repository_ + " at revision " + revision,
+                    .receiver = &receiver};
+  PrepareUrl(
+      options_.endpoint + "/api/models/" + repository_ + "/revision/" + EscapeUrlSegment(revision),
+      exchange);
+  curl_easy_setopt(curl_.get(), CURLOPT_WRITEFUNCTION, &Exchange::OnBody);
+  curl_easy_setopt(curl_.get(), CURLOPT_WRITEDATA, &exchange);
+  LimitTime();
+  Perform(exchange);
+  if (exchange.status != 200) ThrowRefusal(exchange);
+  RemoteListing listing = ParseListing(body);
+  if (IsCommitHash(listing.commit)) return listing;
+  throw HubFault(ErrorKind::kUnavailable,
+                 options_.endpoint + " does not answer like a Hugging Face hub when asked for " +
+                     exchange.subject);
+}
+
+template <typename Ask>
+auto HubClient::Persist(const Ask& ask) {
   for (Retries retries;;) {
     try {
-      return DescribeOnce(revision, name);
+      return ask();
     } catch (const HubFault& fault) {
       if (impatient_) throw;
       retries.WaitOrThrow(fault);
     }
   }
+}
+
+RemoteListing HubClient::List(const std::string& revision) {
+  return Persist([&] { return ListOnce(revision); });
+}
+
+RemoteFile HubClient::Describe(const std::string& revision, const std::string& name) {
+  return Persist([&] { return DescribeOnce(revision, name); });
 }
 
 void HubClient::Download(const RemoteFile& file, uint64_t offset, const Receiver& receiver) {

@@ -1,4 +1,5 @@
-// The two HTTP requests that we make of the hub, for one repository: what a file is, and its bytes.
+// The HTTP requests that we make of the hub, for one repository: which files it has, what one is,
+// and its bytes.
 #pragma once
 
 #include <chrono>
@@ -8,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "engine/base/error.h"
 #include "engine/checkpoint/hub/hub.h"
@@ -49,6 +51,11 @@ struct RemoteFile {
   uint64_t size = 0;
 };
 
+struct RemoteListing {
+  std::string commit;
+  std::vector<std::string> names;  // Without any that would lead out of a folder.
+};
+
 class HubClient {
  public:
   struct Receiver {
@@ -61,14 +68,20 @@ class HubClient {
   HubClient(const HubOptions& options, std::string repository, bool impatient);
 
   // These throw HubFault, and pass on whatever the receiver throws.
+  RemoteListing List(const std::string& revision);
   RemoteFile Describe(const std::string& revision, const std::string& name);
   void Download(const RemoteFile& file, uint64_t offset, const Receiver& receiver);
 
  private:
   struct Exchange;
 
+  template <typename Ask>
+  auto Persist(const Ask& ask);
+  RemoteListing ListOnce(const std::string& revision);
   RemoteFile DescribeOnce(const std::string& revision, const std::string& name);
   void Prepare(const std::string& revision, const std::string& name, Exchange& exchange);
+  void PrepareUrl(const std::string& url, Exchange& exchange);
+  void LimitTime();
   void Perform(Exchange& exchange);
   [[noreturn]] void ThrowRefusal(const Exchange& exchange) const;
 

@@ -57,7 +57,11 @@ ChatTemplate::ChatTemplate(std::shared_ptr<const Contents> contents)
 
 ChatTemplate ChatTemplate::Load(const std::filesystem::path& folder,
                                 const std::filesystem::path& override_file) {
-  TemplateFiles files = ReadTemplateFiles(folder);
+  return Compile(ReadTemplateFiles(folder), override_file);
+}
+
+ChatTemplate ChatTemplate::Compile(TemplateFiles files,
+                                   const std::filesystem::path& override_file) {
   if (!override_file.empty()) files.sources = {{"default", ReadTextFile(override_file)}};
   auto contents = std::make_shared<Contents>();
   contents->special_tokens = std::move(files.special_tokens);

@@ -12,6 +12,8 @@
 
 namespace nibble {
 
+struct TemplateFiles;
+
 // What a template is given. The pointers are borrowed for the length of the call.
 struct ChatInput {
   const nlohmann::ordered_json* messages = nullptr;   // An array of objects.
@@ -38,6 +40,8 @@ class ChatTemplate {
   // throws Error(kBadModel).
   static ChatTemplate Load(const std::filesystem::path& folder,
                            const std::filesystem::path& override_file = {});
+  // The same, of templates and tokens that have been read already.
+  static ChatTemplate Compile(TemplateFiles files, const std::filesystem::path& override_file);
 
   // Throws Error(kInvalidArgument) if there is no template, or if it raises, fails on this input or
   // exceeds a limit on its work.

@@ -11,15 +11,12 @@
 #include "engine/base/error.h"
 #include "engine/base/files.h"
 #include "engine/text/tokenizer/json_document.h"
+#include "engine/text/tokenizer/split_patterns.h"
 
 namespace nibble {
 namespace {
 
 using nlohmann::json;
-
-// What a ByteLevel pre-tokenizer splits by: GPT-2's pattern, which the file does not repeat.
-constexpr const char* kByteLevelPattern =
-    R"('(?:[stmd]|re|ve|ll)| ?(?:\p{L}+|\p{N}+|[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+)";
 
 [[noreturn]] void Unsupported(const std::string& what) {
   throw Error(ErrorKind::kBadModel, what + " is not supported");
@@ -116,7 +113,7 @@ void ReadPreTokenizer(const json& step, TokenizerSpec& spec) {
     if (Flag(step, "add_prefix_space")) {
       rules.emplace_back(PrefixRule{.prefix = " ", .unless_present = true});
     }
-    if (Flag(step, "use_regex", true)) rules.emplace_back(SplitRule{{kByteLevelPattern, true}});
+    if (Flag(step, "use_regex", true)) rules.emplace_back(SplitRule{{kGpt2SplitPattern, true}});
     spec.bpe.byte_level = true;
   } else {
     Unsupported("the pre-tokenizer " + type);
