@@ -118,7 +118,7 @@ def write_weights(folder: Path, weights: RandomWeights, num_layers: int) -> None
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def write_tokenizer(folder: Path) -> None:
+def make_vocabulary() -> tuple[list[str], list[tuple[str, str]]]:
     """Each word is an earlier token and one more letter, so that it encodes to itself."""
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = []
@@ -130,7 +130,11 @@ def write_tokenizer(folder: Path) -> None:
             merges.append((stem, letter))
             tokens.append(stem + letter)
             stems.append(stem + letter)
+    return tokens, merges
 
+
+def write_tokenizer(folder: Path) -> None:
+    tokens, merges = make_vocabulary()
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -108,7 +108,7 @@ std::vector<BpeSpec::Merge> MergesFromScores(const GgufVocabulary& vocabulary,
   std::vector<std::tuple<double, size_t, size_t, size_t>> cuts;  // Score, both sizes, and the id.
   for (size_t id = 0; id < tokens.size(); ++id) {
     const std::string_view token = tokens[id];
-    if (vocabulary.token_types[id] != kNormalToken) continue;
+    if (vocabulary.token_types[id] != int{kNormalToken}) continue;
     if (token.size() > kMaxPieceBytes) {
       RefuseVocabulary("tokens", "has more than 512 bytes in token " + std::to_string(id));
     }
