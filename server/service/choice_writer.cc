@@ -32,7 +32,9 @@ ChoiceWriter::ChoiceWriter(int index, const Tokenizer& tokenizer, const OutputRu
       rules_(&rules),
       prompt_(&prompt),
       detokenizer_(tokenizer, rules.skip_special_tokens,
-                   prompt.is_chat ? std::span<const int32_t>() : std::span(prompt.tokens)),
+                   prompt.starts_new_text ? std::span<const int32_t>() : std::span(prompt.tokens)),
+      reasoning_(prompt.shape.thinking),
+      calls_(prompt.shape),
       filter_(rules.stops, rules.include_stop) {
   if (rules.echo && rules.logprobs) prompt_scores_.push_back({.token = prompt.tokens.front()});
 }
@@ -84,20 +86,44 @@ void ChoiceWriter::EchoPrompt(Choice& piece) {
 void ChoiceWriter::WriteToken(int32_t token, bool is_stop_token, Choice& piece) {
   piece.tokens.push_back(token);
   ++num_generated_;
-  if (!is_stop_token || rules_->include_stop) WriteText(detokenizer_.Push(token), piece);
+  const bool was_thinking = reasoning_.is_thinking();
+  if (!is_stop_token || rules_->include_stop) WriteText(Decode(token), /*is_last=*/false, piece);
+  if (was_thinking || reasoning_.is_thinking()) num_reasoning_tokens_ = num_generated_;
 }
 
-void ChoiceWriter::WriteText(const std::string& text, Choice& piece) {
+// The parsers need their markers even where those are control tokens.
+std::string ChoiceWriter::Decode(int32_t token) {
+  const std::string_view spelling = tokenizer_->TokenBytes(token);
+  if (!tokenizer_->IsSpecial(token) || !prompt_->shape.IsMarker(spelling)) {
+    return detokenizer_.Push(token);
+  }
+  return detokenizer_.Flush().append(spelling);
+}
+
+void ChoiceWriter::WriteText(const std::string& text, bool is_last, Choice& piece) {
   num_code_points_ += CountCodePoints(text);
-  piece.text += filter_.Push(text, /*armed=*/num_generated_ > rules_->min_tokens);
-  if (filter_.stopped()) piece.end = end_ = ChoiceEnd::kStop;
+  const std::string answer = reasoning_.Push(text, is_last, piece.reasoning);
+  const std::string content = calls_.Push(answer, is_last, piece.calls);
+  piece.text += filter_.Push(content, /*armed=*/num_generated_ > rules_->min_tokens);
+  if (filter_.stopped()) {
+    piece.stop_string = filter_.match();
+    piece.end = end_ = ChoiceEnd::kStop;
+  } else if (is_last || !piece.calls.empty()) {
+    piece.text += filter_.Flush();
+  }
+  // One token can hold both the end of the text and the start of a call.
+  if (end_ && calls_.in_arguments() && !piece.calls.empty()) piece.calls.pop_back();
 }
 
 void ChoiceWriter::Finish(FinishReason reason, Choice& piece) {
-  WriteText(detokenizer_.Flush(), piece);
+  WriteText(detokenizer_.Flush(), /*is_last=*/true, piece);
   if (end_) return;
-  piece.text += filter_.Flush();
-  piece.end = end_ = reason == FinishReason::kStop ? ChoiceEnd::kStop : ChoiceEnd::kLength;
+  if (reason != FinishReason::kStop || calls_.in_arguments()) {
+    end_ = ChoiceEnd::kLength;
+  } else {
+    end_ = calls_.num_calls() > 0 ? ChoiceEnd::kToolCalls : ChoiceEnd::kStop;
+  }
+  piece.end = end_;
 }
 
 }  // namespace nibble

@@ -1,5 +1,6 @@
 #include "server/service/engine_generation.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -36,6 +37,7 @@ void EngineGeneration::Submit(Engine& engine) {
   for (int index = 0; index < num_choices; ++index) {
     Request request = job_.settings;
     request.prompt = PromptOf(index).tokens;
+    request.grammar = PromptOf(index).grammar;
     request.sampling.choice = index % job_.choices_per_prompt;
     choices_.push_back({ChoiceWriter(index, tokenizer_, job_.rules, PromptOf(index))});
     channel_->Submit(engine, index, std::move(request));
@@ -71,6 +73,7 @@ Progress EngineGeneration::Take() {
 void EngineGeneration::Read(int index, const RequestEvent& event, std::vector<Delta>& deltas) {
   ChoiceState& choice = choices_[index];
   const bool is_first = choice.writer.num_generated() == 0;
+  const int num_reasoning_before = choice.writer.num_reasoning_tokens();
   pieces_.clear();
   choice.writer.Write(event, pieces_);
   if (pieces_.empty()) return;
@@ -79,8 +82,11 @@ void EngineGeneration::Read(int index, const RequestEvent& event, std::vector<De
     usage_.prompt_tokens += std::ssize(PromptOf(index).tokens);
     usage_.cached_tokens += event.num_cached_tokens;
   }
+  const int64_t num_reasoning =
+      usage_.reasoning_tokens + choice.writer.num_reasoning_tokens() - num_reasoning_before;
   for (Choice& piece : pieces_) {
     usage_.completion_tokens += std::ssize(piece.tokens);
+    usage_.reasoning_tokens = std::min(num_reasoning, usage_.completion_tokens);
     deltas.push_back({std::move(piece), usage_});
   }
   ObserveToken(choice, event.times.event);
@@ -104,7 +110,7 @@ void EngineGeneration::ObserveToken(ChoiceState& choice, RequestTimes::TimePoint
 void EngineGeneration::ObserveEnd(int index, const RequestTimes& times) {
   const ChoiceState& choice = choices_[index];
   metrics_.ObserveChoice({
-      .outcome = choice.writer.end() == ChoiceEnd::kStop ? Outcome::kStop : Outcome::kLength,
+      .outcome = choice.writer.end() == ChoiceEnd::kLength ? Outcome::kLength : Outcome::kStop,
       .prompt_tokens = std::ssize(PromptOf(index).tokens),
       .generated_tokens = choice.writer.num_generated(),
       .queue_seconds = SecondsBetween(times.submitted, times.scheduled),

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/base/error.h"
+#include "server/service/validate.h"
 
 namespace nibble {
 namespace {
@@ -88,6 +89,16 @@ class BoundedBuilder final : public nlohmann::json_sax<nlohmann::ordered_json> {
   std::string fault_;
 };
 
+nlohmann::ordered_json ParseContainer(std::string_view text, nlohmann::ordered_json empty,
+                                      const std::string& field) {
+  if (text.empty()) return empty;
+  nlohmann::ordered_json value = ParseClientJson(text, field);
+  if (value.type() != empty.type()) {
+    RefuseField(field, std::string("must be a JSON ") + empty.type_name());
+  }
+  return value;
+}
+
 }  // namespace
 
 nlohmann::ordered_json ParseClientJson(std::string_view text, const std::string& field) {
@@ -97,6 +108,14 @@ nlohmann::ordered_json ParseClientJson(std::string_view text, const std::string&
     throw Error(ErrorKind::kInvalidArgument, subject + " " + builder.fault(), field);
   }
   return builder.TakeResult();
+}
+
+nlohmann::ordered_json ParseClientArray(std::string_view text, const std::string& field) {
+  return ParseContainer(text, nlohmann::ordered_json::array(), field);
+}
+
+nlohmann::ordered_json ParseClientObject(std::string_view text, const std::string& field) {
+  return ParseContainer(text, nlohmann::ordered_json::object(), field);
 }
 
 }  // namespace nibble

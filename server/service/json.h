@@ -13,4 +13,8 @@ constexpr size_t kMaxJsonDepth = 64;
 // empty for a whole body.
 nlohmann::ordered_json ParseClientJson(std::string_view text, const std::string& field);
 
+// The same for a value that must be an array, or an object. Empty text gives an empty one.
+nlohmann::ordered_json ParseClientArray(std::string_view text, const std::string& field);
+nlohmann::ordered_json ParseClientObject(std::string_view text, const std::string& field);
+
 }  // namespace nibble

@@ -4,15 +4,15 @@
 #include <ctime>
 #include <iterator>
 #include <limits>
-#include <random>
 #include <utility>
 
 #include "engine/engine.h"
 #include "engine/text/tokenizer/tokenizer.h"
 #include "server/metrics/metrics.h"
-#include "server/service/conversation.h"
 #include "server/service/engine_generation.h"
 #include "server/service/keys.h"
+#include "server/service/prompt_encoder.h"
+#include "server/service/random_id.h"
 #include "server/service/validate.h"
 #include "server/service/worker_pool.h"
 
@@ -21,48 +21,34 @@ namespace {
 
 constexpr size_t kMaxWaitingTasks = 4096;
 
-uint64_t RandomBits() {
-  thread_local std::mt19937_64 generator = [] {
-    std::random_device device;
-    std::seed_seq seeds{device(), device(), device(), device()};
-    return std::mt19937_64(seeds);
-  }();
-  return generator();
-}
-
-std::string RandomId() {
-  std::string id(24, '0');
-  for (char& digit : id) digit = "0123456789abcdef"[RandomBits() % 16];
-  return id;
-}
-
 // Extreme values are brought to where 32-bit arithmetic still gives what they mean.
-SamplingParams SamplingOf(const GenerateRequest& request) {
-  const double asked = request.temperature.value_or(1);
-  const double temperature = asked < 1e-5 ? 0 : std::min(asked, 1e9);
+SamplingParams SamplingOf(const GenerateRequest& request, const SamplingDefaults& defaults) {
+  const double temperature = request.temperature.value_or(defaults.temperature.value_or(1));
+  const double top_p = request.top_p.value_or(defaults.top_p.value_or(1));
   return {
-      .temperature = static_cast<float>(temperature),
-      .top_p = static_cast<float>(std::max(request.top_p.value_or(1), 1e-9)),
-      .top_k = std::max(request.top_k.value_or(0), 0),
-      .min_p = static_cast<float>(request.min_p.value_or(0)),
+      .temperature = temperature < 1e-5 ? 0 : static_cast<float>(std::min(temperature, 1e9)),
+      .top_p = static_cast<float>(std::max(top_p, 1e-9)),
+      .top_k = std::max(request.top_k.value_or(defaults.top_k.value_or(0)), 0),
+      .min_p = static_cast<float>(request.min_p.value_or(defaults.min_p.value_or(0))),
       .presence_penalty = static_cast<float>(request.presence_penalty),
       .frequency_penalty = static_cast<float>(request.frequency_penalty),
-      .repetition_penalty = static_cast<float>(request.repetition_penalty.value_or(1)),
+      .repetition_penalty = static_cast<float>(request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1))),
       .logit_bias = {request.logit_bias.begin(), request.logit_bias.end()},
       .seed = request.seed.value_or(RandomBits()),
   };
 }
 
-Request SettingsOf(const GenerateRequest& request, const std::vector<int32_t>& end_tokens) {
+// A grammar ends in an end token, so it overrules `ignore_eos`.
+Request SettingsOf(const GenerateRequest& request, const ServiceOptions& options, bool has_grammar) {
   std::vector<int32_t> stop_tokens = request.stop_token_ids;
-  if (!request.ignore_eos) {
-    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
+  if (!request.ignore_eos || has_grammar) {
+    stop_tokens.insert(stop_tokens.end(), options.end_tokens.begin(), options.end_tokens.end());
   }
   return {
       .max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max()),
       .min_tokens = request.min_tokens,
       .stop_tokens = std::move(stop_tokens),
-      .sampling = SamplingOf(request),
+      .sampling = SamplingOf(request, options.sampling),
       .num_top_logprobs = request.logprobs.value_or(-1),
       .num_prompt_top_logprobs = request.echo ? request.logprobs.value_or(-1) : -1,
       .cache_salt = request.cache_salt,
@@ -81,17 +67,6 @@ OutputRules RulesOf(const GenerateRequest& request) {
   };
 }
 
-// Clients recognise an overflow by the words that its message begins with.
-void RequireFit(const EncodedPrompt& prompt, int max_model_len) {
-  const char* field = prompt.is_chat ? "messages" : "prompt";
-  if (prompt.tokens.empty()) RefuseField(field, "must hold at least one token");
-  if (std::ssize(prompt.tokens) <= max_model_len) return;
-  throw Error(ErrorKind::kContextOverflow,
-              "prompt is too long: " + std::to_string(prompt.tokens.size()) + " tokens > " +
-                  std::to_string(max_model_len) + " maximum",
-              field);
-}
-
 // A 429 would have the client try again what even an idle server cannot take.
 void RequireRoom(const GenerateRequest& request, int64_t max_requests) {
   const int64_t num_choices = std::ssize(request.prompts) * request.n;
@@ -107,7 +82,7 @@ void RequireRoom(const GenerateRequest& request, int64_t max_requests) {
 struct Service::State {
   Engine& engine;
   const Tokenizer& tokenizer;
-  const ChatTemplate& chat_template;
+  const PromptEncoder encoder;
   const ServiceOptions options;
 
   const ModelInfo model{options.model_names, engine.info().max_context, engine.vocab_size(),
@@ -120,7 +95,7 @@ struct Service::State {
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate& chat_template,
                  ServiceOptions options)
-    : state_(new State{engine, tokenizer, chat_template, std::move(options)}) {}
+    : state_(new State{engine, tokenizer, {tokenizer, chat_template, engine.vocab_size(), engine.info().max_context}, std::move(options)}) {}
 
 // The last tasks still call this object.
 Service::~Service() { state_->workers.reset(); }
@@ -150,16 +125,13 @@ std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
           .model = ResolveModel(request.model),
           .arrival = std::chrono::steady_clock::now(),
           .choices_per_prompt = request.n,
-          .settings = SettingsOf(request, state_->options.end_tokens),
           .rules = RulesOf(request)};
+  bool has_grammar = false;
   for (const Prompt& prompt : request.prompts) {
-    EncodedPrompt encoded{.tokens = Tokenize(prompt),
-                          .is_chat = std::holds_alternative<Conversation>(prompt)};
-    RequireFit(encoded, model().max_model_len);
-    const auto* written = std::get_if<TextPrompt>(&prompt);
-    if (written != nullptr && request.echo) encoded.text = written->text;
-    job.prompts.push_back(std::move(encoded));
+    job.prompts.push_back(state_->encoder.Encode(prompt, request));
+    has_grammar |= job.prompts.back().grammar != nullptr;
   }
+  job.settings = SettingsOf(request, state_->options, has_grammar);
   auto generation =
       std::make_unique<EngineGeneration>(std::move(job), state_->tokenizer, state_->metrics,
                                          state_->open, state_->options.max_unread_tokens);
@@ -168,16 +140,7 @@ std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
 }
 
 std::vector<int32_t> Service::Tokenize(const Prompt& prompt) const {
-  if (const auto* written = std::get_if<TextPrompt>(&prompt)) {
-    return state_->tokenizer.Encode(written->text, written->add_special_tokens);
-  }
-  if (const auto* conversation = std::get_if<Conversation>(&prompt)) {
-    const RenderedChat chat = RenderConversation(state_->chat_template, *conversation);
-    return state_->tokenizer.EncodeChat(chat.text, chat.data_ranges);
-  }
-  const auto& tokens = std::get<TokenPrompt>(prompt);
-  ValidateTokens(tokens, model().vocab_size, "prompt");
-  return tokens;
+  return state_->encoder.Tokenize(prompt);
 }
 
 std::string Service::Detokenize(std::span<const int32_t> tokens) const {

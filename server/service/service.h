@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/base/sampling_defaults.h"
 #include "server/service/generation.h"
 #include "server/service/request.h"
 
@@ -24,6 +25,7 @@ class Tokenizer;
 struct ServiceOptions {
   std::vector<std::string> model_names;  // At least one. The first labels the metrics.
   std::vector<int32_t> end_tokens;       // The model's: they end a reply unless `ignore_eos`.
+  SamplingDefaults sampling;             // The model's, for what a request leaves unset.
   std::vector<std::string> api_keys;     // None: everybody is let in.
   int num_workers = 2;
   // The engine counts as wedged when it has work and no step ends for this long.

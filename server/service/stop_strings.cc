@@ -25,15 +25,16 @@ std::string StopFilter::Push(std::string_view piece, bool armed) {
   if (matched_.empty()) return std::string(piece);
   for (const char byte : piece) {
     held_.push_back(byte);
-    size_t match_size = 0;
+    const StopString* longest = nullptr;
     for (size_t i = 0; i < matched_.size(); ++i) {
       const StopString& stop = (*stops_)[i];
       matched_[i] = stop.Advance(matched_[i], byte);
-      if (matched_[i] == stop.size()) match_size = std::max(match_size, stop.size());
+      if (matched_[i] < stop.size()) continue;
+      if (longest == nullptr || stop.size() > longest->size()) longest = &stop;
     }
-    if (armed && match_size > 0) {
-      stopped_ = true;
-      if (!keep_match_) held_.resize(held_.size() - match_size);
+    if (armed && longest != nullptr) {
+      match_ = longest;
+      if (!keep_match_) held_.resize(held_.size() - longest->size());
       return Flush();
     }
   }
@@ -44,6 +45,9 @@ std::string StopFilter::Push(std::string_view piece, bool armed) {
   return text;
 }
 
-std::string StopFilter::Flush() { return std::exchange(held_, {}); }
+std::string StopFilter::Flush() {
+  std::fill(matched_.begin(), matched_.end(), 0);
+  return std::exchange(held_, {});
+}
 
 }  // namespace nibble

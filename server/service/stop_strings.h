@@ -17,6 +17,7 @@ class StopString {
   // How much of the string is matched after `byte`, if `matched` bytes were before it.
   size_t Advance(size_t matched, char byte) const;
   size_t size() const { return text_.size(); }
+  const std::string& text() const { return text_; }
 
  private:
   std::string text_;
@@ -31,17 +32,18 @@ class StopFilter {
   // Returns the text that can no longer be part of a match. A match counts only if it ends in a
   // piece that is `armed`. Not to be called once stopped.
   std::string Push(std::string_view piece, bool armed);
-  // Returns what is held back, at the end of the text.
+  // Returns what is held back, at the end of a stretch of text. No match spans that end.
   std::string Flush();
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return match_ != nullptr; }
+  const std::string& match() const { return match_->text(); }  // Once stopped.
 
  private:
   const std::vector<StopString>* stops_;
   bool keep_match_;
   std::vector<size_t> matched_;  // By stop string.
   std::string held_;
-  bool stopped_ = false;
+  const StopString* match_ = nullptr;
 };
 
 }  // namespace nibble

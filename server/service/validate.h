@@ -16,6 +16,8 @@ constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopStringBytes = 1024;
 constexpr size_t kMaxStopTokens = 1024;
 constexpr size_t kMaxCacheSaltBytes = 1024;
+constexpr size_t kMaxTools = 1024;
+constexpr size_t kMaxToolNameBytes = 256;
 
 // Throws Error(kInvalidArgument) with the message "`field` complaint".
 [[noreturn]] void RefuseField(const std::string& field, const std::string& complaint);
