@@ -8,6 +8,7 @@
 
 #include "server/grpc/convert.h"
 #include "server/grpc/key_check.h"
+#include "server/grpc/request_id.h"
 
 namespace nibble {
 namespace {
@@ -21,6 +22,7 @@ class GenerateCall : public Reactor {
   void Start(std::shared_ptr<GenerateCall> self) {
     weak_self_ = self;
     self_ = std::move(self);
+    AnswerRequestId(setting_.context);
     const grpc::Status status = StatusOf([&] {
       CheckCallKey(setting_.service, setting_.context);
       setting_.service.Post([this] { Submit(); });

@@ -17,6 +17,7 @@
 #include "server/grpc/convert.h"
 #include "server/grpc/generate_call.h"
 #include "server/grpc/key_check.h"
+#include "server/grpc/request_id.h"
 #include "server/grpc/task_loop.h"
 #include "server/service/service.h"
 
@@ -68,6 +69,7 @@ class InferenceRpcs final : public v1::Inference::CallbackService {
   grpc::ServerUnaryReactor* AnswerOnWorker(grpc::CallbackServerContext& context,
                                            const std::function<void()>& answer) {
     grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
+    AnswerRequestId(context);
     const grpc::Status status = StatusOf([&] {
       CheckCallKey(service_, context);
       service_.Post([&context, reactor, answer] {

@@ -30,6 +30,7 @@ Field::Field(const nlohmann::ordered_json* value, std::string name)
 bool Field::IsString() const { return value_ != nullptr && value_->is_string(); }
 bool Field::IsNumber() const { return value_ != nullptr && value_->is_number(); }
 bool Field::IsArray() const { return value_ != nullptr && value_->is_array(); }
+bool Field::IsObject() const { return value_ != nullptr && value_->is_object(); }
 
 bool Field::Equals(const char* json) const {
   return value_ != nullptr && *value_ == ParseClientJson(json, name_);

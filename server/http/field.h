@@ -18,9 +18,11 @@ class Field {
   explicit Field(const nlohmann::ordered_json& body);
 
   explicit operator bool() const { return value_ != nullptr; }
+  const std::string& name() const { return name_; }
   bool IsString() const;
   bool IsNumber() const;
   bool IsArray() const;
+  bool IsObject() const;
   // Whether it is the value that `json` spells.
   bool Equals(const char* json) const;
 

@@ -1,6 +1,7 @@
 #include "server/http/openai_reply.h"
 
 #include <ctime>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -29,7 +30,25 @@ void WriteUsage(const Usage& usage, JsonText& json) {
   json.Raw(R"(,"usage":{"prompt_tokens":)").Integer(usage.prompt_tokens);
   json.Raw(R"(,"completion_tokens":)").Integer(usage.completion_tokens);
   json.Raw(R"(,"total_tokens":)").Integer(usage.prompt_tokens + usage.completion_tokens);
-  json.Raw(R"(,"prompt_tokens_details":{"cached_tokens":)").Integer(usage.cached_tokens).Raw("}}");
+  json.Raw(R"(,"prompt_tokens_details":{"cached_tokens":)").Integer(usage.cached_tokens);
+  json.Raw(R"(},"completion_tokens_details":{"reasoning_tokens":)");
+  json.Integer(usage.reasoning_tokens).Raw("}}");
+}
+
+const char* FinishReasonJson(std::optional<ChoiceEnd> end) {
+  if (!end) return "null";
+  if (end == ChoiceEnd::kToolCalls) return R"("tool_calls")";
+  return end == ChoiceEnd::kStop ? R"("stop")" : R"("length")";
+}
+
+// Clients join repeated strings, so only a call's first piece has its id, type and name.
+void WriteCallPiece(const CallPiece& call, bool in_stream, JsonText& json) {
+  json.Raw("{");
+  if (in_stream) json.Raw(R"("index":)").Integer(call.index).Raw(",");
+  if (!call.id.empty()) json.Raw(R"("id":)").String(call.id).Raw(R"(,"type":"function",)");
+  json.Raw(R"("function":{)");
+  if (!call.name.empty()) json.Raw(R"("name":)").String(call.name).Raw(",");
+  json.Raw(R"("arguments":)").String(call.arguments).Raw("}}");
 }
 
 class GenerationResponder final : public Responder {
@@ -101,9 +120,7 @@ class GenerationResponder final : public Responder {
     const bool chat = style_.api == Api::kChat;
     json.Raw(R"({"index":)").Integer(choice.index);
     if (chat) {
-      json.Raw(style_.stream ? R"(,"delta":{)" : R"(,"message":{)");
-      if (introduced_.insert(choice.index).second) json.Raw(R"("role":"assistant",)");
-      json.Raw(R"("content":)").String(choice.text).Raw("}");
+      WriteMessage(choice, json);
     } else {
       json.Raw(R"(,"text":)").String(choice.text);
     }
@@ -113,8 +130,31 @@ class GenerationResponder final : public Responder {
     } else {
       json.Raw("null");
     }
-    const char* reason = choice.end == ChoiceEnd::kStop ? R"("stop")" : R"("length")";
-    json.Raw(R"(,"finish_reason":)").Raw(choice.end ? reason : "null").Raw("}");
+    if (!choice.stop_string.empty()) json.Raw(R"(,"stop_reason":)").String(choice.stop_string);
+    json.Raw(R"(,"finish_reason":)").Raw(FinishReasonJson(choice.end)).Raw("}");
+  }
+
+  void WriteMessage(const Choice& choice, JsonText& json) {
+    json.Raw(style_.stream ? R"(,"delta":{)" : R"(,"message":{)");
+    const char* separator = "";
+    const auto member = [&](const char* key) -> JsonText& {
+      return json.Raw(std::exchange(separator, ",")).String(key).Raw(":");
+    };
+    if (introduced_.insert(choice.index).second) member("role").String("assistant");
+    if (!choice.reasoning.empty()) member("reasoning_content").String(choice.reasoning);
+    // A reply of calls alone has a null content, also once its chunks have been joined.
+    const bool may_call = style_.stream ? style_.has_tools : !choice.calls.empty();
+    if (!choice.text.empty() || !may_call) {
+      member("content").String(choice.text);
+    } else if (!style_.stream) {
+      member("content").Raw("null");
+    }
+    if (!choice.calls.empty()) {
+      member("tool_calls").Array(choice.calls, [&](const CallPiece& call) {
+        WriteCallPiece(call, style_.stream, json);
+      });
+    }
+    json.Raw("}");
   }
 
   const std::unique_ptr<Generation> generation_;

@@ -8,6 +8,7 @@
 
 #include "kernels/sampling.h"
 #include "server/http/field.h"
+#include "server/http/openai_constraints.h"
 #include "server/service/json.h"
 
 namespace nibble::http {
@@ -19,23 +20,15 @@ struct Unsupported {
 };
 
 constexpr Unsupported kUnsupportedInGeneration[] = {
-    {"tools", {"[]"}},
-    {"tool_choice", {R"("none")", R"("auto")"}},
     {"functions", {"[]"}},
     {"function_call", {R"("none")", R"("auto")"}},
-    {"response_format", {R"({"type":"text"})"}},
     {"suffix", {R"("")"}},
     {"modalities", {R"(["text"])"}},
     {"audio"},
     {"web_search_options"},
-    {"reasoning_effort"},
     {"verbosity", {R"("medium")"}},
     {"store", {"false"}},
     // vLLM's.
-    {"structured_outputs", {"{}"}},
-    {"guided_json"},
-    {"guided_regex"},
-    {"guided_choice"},
     {"guided_grammar"},
     {"use_beam_search", {"false"}},
     {"length_penalty", {"1"}},
@@ -54,9 +47,14 @@ constexpr Unsupported kUnsupportedInGeneration[] = {
     {"mirostat", {"0"}},
 };
 
+constexpr Unsupported kUnsupportedInCompletions[] = {
+    {"tools", {"[]"}},
+    {"tool_choice", {R"("none")", R"("auto")"}},
+    {"reasoning_effort"},
+};
+
 constexpr Unsupported kUnsupportedInConversation[] = {
     {"chat_template"},
-    {"continue_final_message", {"false"}},
     {"add_special_tokens", {"false"}},
     {"documents", {"[]"}},
     {"echo", {"false"}},
@@ -108,9 +106,8 @@ ChatMessage ParseMessage(const Field& field) {
   field["reasoning"].Read(message.reasoning_content);
   field["reasoning_content"].Read(message.reasoning_content);
   field["tool_call_id"].Read(message.tool_call_id);
-  const Field calls = field["tool_calls"];
-  for (size_t i = 0; calls && i < calls.NumElements(); ++i) {
-    message.tool_calls.push_back(ParseToolCall(calls.Element(i)));
+  for (const Field& call : field["tool_calls"].Elements()) {
+    message.tool_calls.push_back(ParseToolCall(call));
   }
   return message;
 }
@@ -118,8 +115,13 @@ ChatMessage ParseMessage(const Field& field) {
 Conversation ParseConversation(const Field& body) {
   RefuseUnsupported(body, kUnsupportedInConversation);
   Conversation conversation{.tools = body["tools"].Dump(),
+                            .tool_choice = ParseOpenAiToolChoice(body),
                             .chat_template_kwargs = body["chat_template_kwargs"].Dump()};
   body["add_generation_prompt"].Read(conversation.add_generation_prompt);
+  body["continue_final_message"].Read(conversation.continue_final_message);
+  // The templates that we know tell only whether to think, and not how hard.
+  if (const Field effort = body["reasoning_effort"])
+    conversation.thinking = effort.String() != "none";
   const Field messages = body["messages"];
   for (size_t i = 0; i < messages.NumElements(); ++i) {
     conversation.messages.push_back(ParseMessage(messages.Element(i)));
@@ -149,13 +151,13 @@ std::vector<Prompt> ParsePrompts(const Field& body) {
 }
 
 void ParseSampling(const Field& body, GenerateRequest& request) {
-  if (const Field value = body["temperature"]) request.temperature = value.Number();
-  if (const Field value = body["top_p"]) request.top_p = value.Number();
+  body["temperature"].Read(request.temperature);
+  body["top_p"].Read(request.top_p);
   body["top_k"].Read(request.top_k);
-  if (const Field value = body["min_p"]) request.min_p = value.Number();
+  body["min_p"].Read(request.min_p);
   body["presence_penalty"].Read(request.presence_penalty);
   body["frequency_penalty"].Read(request.frequency_penalty);
-  if (const Field value = body["repetition_penalty"]) request.repetition_penalty = value.Number();
+  body["repetition_penalty"].Read(request.repetition_penalty);
   if (const Field seed = body["seed"]) request.seed = seed.Bits();
   if (!body["logit_bias"]) return;
   for (const auto& [key, bias] : body["logit_bias"].Members()) {
@@ -212,6 +214,7 @@ GenerateCall ParseGenerateCall(Api api, std::string_view text) {
     request.prompts.emplace_back(ParseConversation(body));
     request.logprobs = ParseChatLogprobs(body);
   } else {
+    RefuseUnsupported(body, kUnsupportedInCompletions);
     request.prompts = ParsePrompts(body);
     if (!body["logprobs"].Equals("false")) body["logprobs"].Read(request.logprobs);
     body["echo"].Read(request.echo);
@@ -221,6 +224,7 @@ GenerateCall ParseGenerateCall(Api api, std::string_view text) {
   if (const Field best_of = body["best_of"]; best_of && best_of.Int() != request.n) {
     best_of.Refuse("is not supported: leave it out or make it equal to `n`");
   }
+  request.format = ParseOpenAiFormat(body);
   ParseSampling(body, request);
   ParseStopping(body, request);
   body["skip_special_tokens"].Read(request.skip_special_tokens);
@@ -228,6 +232,7 @@ GenerateCall ParseGenerateCall(Api api, std::string_view text) {
   body["cache_salt"].Read(request.cache_salt);
 
   ReplyStyle style{.api = api, .logprobs = request.logprobs.has_value()};
+  style.has_tools = body["tools"].IsArray() && body["tools"].NumElements() > 0;
   body["stream"].Read(style.stream);
   body["stream_options"]["include_usage"].Read(style.final_usage);
   body["stream_options"]["continuous_usage_stats"].Read(style.continuous_usage);

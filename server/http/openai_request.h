@@ -16,6 +16,7 @@ enum class Api { kCompletions, kChat };
 struct ReplyStyle {
   Api api = Api::kCompletions;
   bool logprobs = false;
+  bool has_tools = false;
   bool stream = false;
   bool final_usage = false;       // A last chunk, without choices.
   bool continuous_usage = false;  // In every chunk.

@@ -63,7 +63,7 @@ std::string CallParser::Push(std::string_view text, bool is_last, std::vector<Ca
     if (state_ == State::kStart || state_ == State::kText) {
       goes_on = ReadText(rest, is_last, calls, content);
     } else if (state_ == State::kAfterCall) {
-      goes_on = ReadAfterCall(rest, is_last, calls);
+      goes_on = ReadAfterCall(rest, calls);
     } else {
       ReadJson(rest, calls);
     }
@@ -84,7 +84,8 @@ bool CallParser::ReadText(std::string_view& rest, bool is_last, std::vector<Call
       rest.remove_prefix(scanner.position());
       return true;
     }
-    if (scanner.needs_more() && !is_last) return false;
+    // Held until the end, the opening of a further call is dropped, and that of a first is text.
+    if (scanner.needs_more() && (!is_last || num_calls_ > 0)) return false;
   }
   state_ = State::kText;
   const size_t size = std::min(rest.find(first_of_marker, 1), rest.size());
@@ -119,18 +120,14 @@ void CallParser::ReadJson(std::string_view& rest, std::vector<CallPiece>& calls)
 }
 
 // The next call of this block, or the block's end. What a reply's end cuts short here is dropped.
-bool CallParser::ReadAfterCall(std::string_view& rest, bool is_last,
-                               std::vector<CallPiece>& calls) {
+bool CallParser::ReadAfterCall(std::string_view& rest, std::vector<CallPiece>& calls) {
   Scanner scanner(rest);
   const bool has_separator = scanner.Take(",") || scanner.Take(";");
   if (!has_separator || !TakeCallHead(scanner, calls)) {
     scanner.Rewind();
     scanner.Take("]");
     scanner.Take(shape_->format.close);
-    if (scanner.needs_more()) {
-      if (is_last) rest = {};
-      return false;
-    }
+    if (scanner.needs_more()) return false;
     state_ = State::kText;
   }
   rest.remove_prefix(scanner.position());

@@ -17,7 +17,7 @@ class CallParser {
   explicit CallParser(const ReplyShape& shape) : shape_(&shape) {}  // It must outlive this.
 
   // Appends to `calls`, at most one piece a call, and returns the text outside them, less the white
-  // space before a call and after the last. With `is_last` nothing is held back.
+  // space before a call and after the last. `is_last` marks the end of the reply.
   std::string Push(std::string_view text, bool is_last, std::vector<CallPiece>& calls);
 
   int num_calls() const { return num_calls_; }
@@ -30,7 +30,7 @@ class CallParser {
   // Each takes what it can from the front of `rest`, and may return false to wait for more.
   bool ReadText(std::string_view& rest, bool is_last, std::vector<CallPiece>& calls,
                 std::string& content);
-  bool ReadAfterCall(std::string_view& rest, bool is_last, std::vector<CallPiece>& calls);
+  bool ReadAfterCall(std::string_view& rest, std::vector<CallPiece>& calls);
   void ReadJson(std::string_view& rest, std::vector<CallPiece>& calls);
 
   bool TakeOpening(Scanner& scanner, std::vector<CallPiece>& calls);

@@ -38,7 +38,8 @@ ordered_json ToolCallForTemplate(const ToolCall& call, bool is_past, const std::
 }
 
 // A template tests whether a key is there, so what the client left empty is left out.
-ordered_json MessageForTemplate(const ChatMessage& message, bool is_past, const std::string& field) {
+ordered_json MessageForTemplate(const ChatMessage& message, bool is_past,
+                                const std::string& field) {
   const std::string role = message.role == "developer" ? "system" : message.role;
   if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
     RefuseField(field + ".role", "must be system, developer, user, assistant or tool");
@@ -126,11 +127,11 @@ ChatPrompt ConversationRenderer::Render(const Conversation& conversation) const 
 
   ChatPrompt prompt;
   try {
-    prompt.rendered =
-        template_.Render({.messages = &messages,
-                          .tools = tools.empty() ? nullptr : &tools,
-                          .variables = &variables,
-                          .add_generation_prompt = conversation.add_generation_prompt && !continues});
+    prompt.rendered = template_.Render(
+        {.messages = &messages,
+         .tools = tools.empty() ? nullptr : &tools,
+         .variables = &variables,
+         .add_generation_prompt = conversation.add_generation_prompt && !continues});
   } catch (const Error& error) {
     throw Error(error.kind(), error.what(), error.field().empty() ? "messages" : error.field());
   }
@@ -141,8 +142,7 @@ ChatPrompt ConversationRenderer::Render(const Conversation& conversation) const 
   }
   prompt.thinking = ThinkingAfterPrompt(prompt.rendered);
   // DeepSeek's template opens the tag whatever it is told.
-  if (prompt.thinking == Thinking::kBegun && variables["enable_thinking"] == false &&
-      conversation.thinking) {
+  if (prompt.thinking == Thinking::kBegun && !conversation.thinking.value_or(true)) {
     prompt.rendered.text.append("\n").append(kThinkClose).append("\n\n");
     prompt.thinking = Thinking::kNever;
   }

@@ -17,7 +17,8 @@ class ConversationRenderer {
  public:
   explicit ConversationRenderer(const ChatTemplate& chat_template);
 
-  // Throws Error(kInvalidArgument), naming the field, if it is malformed or the template refuses it.
+  // Throws Error(kInvalidArgument), naming the field, if it is malformed or the template refuses
+  // it.
   ChatPrompt Render(const Conversation& conversation) const;
 
   const Dialect& dialect(bool has_tools) const { return has_tools ? with_tools_ : without_tools_; }

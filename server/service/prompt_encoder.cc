@@ -57,6 +57,14 @@ EncodedPrompt PromptEncoder::Encode(const Prompt& prompt, const GenerateRequest&
   return encoded;
 }
 
+std::string PromptEncoder::DescribeToolFormat() const {
+  const Dialect& dialect = renderer_.dialect(/*has_tools=*/true);
+  std::string text(dialect.calls.name);
+  if (dialect.tools == Dialect::Tools::kNowhere) text += " prompt, as the template ignores tools";
+  if (dialect.calls_are_guessed) text += ", though the template shows another that is not known";
+  return text;
+}
+
 EncodedPrompt PromptEncoder::EncodeChat(const Conversation& conversation,
                                         const OutputFormat& format) const {
   std::vector<CallableTool> tools = CallableTools(conversation);

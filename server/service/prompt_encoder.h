@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,8 @@ class PromptEncoder {
   std::vector<int32_t> Tokenize(const Prompt& prompt) const;
   // `prompt` is one of the request's.
   EncodedPrompt Encode(const Prompt& prompt, const GenerateRequest& request) const;
+
+  std::string DescribeToolFormat() const;
 
  private:
   EncodedPrompt EncodeChat(const Conversation& conversation, const OutputFormat& format) const;

@@ -70,17 +70,18 @@ Constraint CallsAfterMarker(const ReplyShape& shape, const Constraint& call) {
     return Constraint::Sequence(
         {call, Constraint::Repeat(Constraint::Sequence({std::move(separator), call}), 0)});
   };
-  if (format.grouping == Grouping::kSemicolons) return Constraint::Sequence({several(Word(";")), close});
+  if (format.grouping == Grouping::kSemicolons)
+    return Constraint::Sequence({several(Word(";")), close});
   if (format.grouping == Grouping::kOneABlock) {
     const Constraint reopen = Constraint::Sequence({close, AfterSpace(MarkerOf(format.open))});
     return Constraint::Sequence({several(reopen), close});
   }
   std::vector<Constraint> forms = {
       Constraint::Sequence({Word("["), several(Word(",")), Word("]"), close})};
-  if (!shape.must_call && !shape.text_is_bound) {
+  if (!shape.must_call && !shape.text_is_bound && format.open.starts_with('<')) {
     // A model that finds that it needs no tool must be able to back out, and then owes an answer.
     forms.push_back(Constraint::Sequence(
-        {Word("["), Word("]"), close, AfterSpace(Constraint::Regex(R"([^\s<\[][^<\[]*)"))}));
+        {Word("["), Word("]"), close, AfterSpace(Constraint::Regex(R"([^\s<][^<]*)"))}));
   }
   return Constraint::OneOf(std::move(forms));
 }

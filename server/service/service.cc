@@ -32,14 +32,16 @@ SamplingParams SamplingOf(const GenerateRequest& request, const SamplingDefaults
       .min_p = static_cast<float>(request.min_p.value_or(defaults.min_p.value_or(0))),
       .presence_penalty = static_cast<float>(request.presence_penalty),
       .frequency_penalty = static_cast<float>(request.frequency_penalty),
-      .repetition_penalty = static_cast<float>(request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1))),
+      .repetition_penalty = static_cast<float>(
+          request.repetition_penalty.value_or(defaults.repetition_penalty.value_or(1))),
       .logit_bias = {request.logit_bias.begin(), request.logit_bias.end()},
       .seed = request.seed.value_or(RandomBits()),
   };
 }
 
 // A grammar ends in an end token, so it overrules `ignore_eos`.
-Request SettingsOf(const GenerateRequest& request, const ServiceOptions& options, bool has_grammar) {
+Request SettingsOf(const GenerateRequest& request, const ServiceOptions& options,
+                   bool has_grammar) {
   std::vector<int32_t> stop_tokens = request.stop_token_ids;
   if (!request.ignore_eos || has_grammar) {
     stop_tokens.insert(stop_tokens.end(), options.end_tokens.begin(), options.end_tokens.end());
@@ -85,8 +87,9 @@ struct Service::State {
   const PromptEncoder encoder;
   const ServiceOptions options;
 
-  const ModelInfo model{options.model_names, engine.info().max_context, engine.vocab_size(),
-                        engine.info().device, std::time(nullptr)};
+  const ModelInfo model{options.model_names, engine.info().max_context,
+                        engine.vocab_size(), engine.info().device,
+                        std::time(nullptr),  encoder.DescribeToolFormat()};
   const KeyRing keys{options.api_keys};
   Metrics metrics{options.model_names.at(0), engine.info()};
   OpenChannels open{};
@@ -95,7 +98,10 @@ struct Service::State {
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate& chat_template,
                  ServiceOptions options)
-    : state_(new State{engine, tokenizer, {tokenizer, chat_template, engine.vocab_size(), engine.info().max_context}, std::move(options)}) {}
+    : state_(new State{engine,
+                       tokenizer,
+                       {tokenizer, chat_template, engine.vocab_size(), engine.info().max_context},
+                       std::move(options)}) {}
 
 // The last tasks still call this object.
 Service::~Service() { state_->workers.reset(); }

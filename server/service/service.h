@@ -39,7 +39,8 @@ struct ModelInfo {
   int max_model_len = 0;
   int vocab_size = 0;
   std::string device;
-  int64_t created = 0;  // Unix time.
+  int64_t created = 0;      // Unix time.
+  std::string tool_format;  // For people: how the model is asked to call tools.
 };
 
 // All methods may be called from any thread. Failures are thrown as Error.

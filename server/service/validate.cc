@@ -78,6 +78,9 @@ void ValidateOptions(const GenerateRequest& request, int vocab_size) {
   ValidateLengths(request);
   ValidateSampling(request, vocab_size);
   ValidateStops(request, vocab_size);
+  if (request.format.kind == OutputFormat::Kind::kChoice && request.format.choices.empty()) {
+    RefuseField(request.format.field, "must hold at least one text");
+  }
   RequireAtMost("cache_salt", request.cache_salt.size(), kMaxCacheSaltBytes, "bytes");
 }
 

@@ -41,11 +41,11 @@ def clean_environment():
 class Server:
     """A ready `nibble serve ARGUMENTS` on free ports. As a context manager, it ends the process."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, program=(BINARY, "serve")):
         with contextlib.ExitStack() as stack:
             self._log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
             self.process = subprocess.Popen(
-                [BINARY, "serve", *map(str, arguments), "--port=0", "--grpc-port=0"],
+                [*program, *map(str, arguments), "--port=0", "--grpc-port=0"],
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context(self._log.open("wb")),
                 stderr=subprocess.STDOUT,

@@ -3,31 +3,23 @@
 import contextlib
 import json
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_client import FINISH_REASONS, connect, joined, pb, pb_grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from harness import MAX_MODEL_LEN, MODEL_ALIAS, MODEL_NAME, PATIENCE_SECONDS, REPOSITORY, wait_until
-
-sys.path.append(str(REPOSITORY / "proto"))
-pb, pb_grpc = grpc.protos_and_services("nibble/v1/inference.proto")
+from harness import MAX_MODEL_LEN, MODEL_ALIAS, MODEL_NAME, PATIENCE_SECONDS, wait_until
 
 Code = grpc.StatusCode
 Health = health_pb2.HealthCheckResponse
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = {"text": "Once upon a time", "ignore_eos": True}
-FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
-
-
-def connect(server, *options):
-    return grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0), *options])
 
 
 @pytest.fixture
@@ -47,18 +39,6 @@ def generate(stub, **fields):
 
 def stream(stub, **fields):
     return stub.GenerateStream(pb.GenerateRequest(**fields), timeout=PATIENCE_SECONDS)
-
-
-def joined(messages):
-    """The choices of a stream, by index."""
-    choices = {}
-    for piece in (piece for message in messages for piece in message.choices):
-        choice = choices.setdefault(piece.index, pb.Choice())
-        assert choice.finish_reason == pb.FINISH_REASON_UNSPECIFIED
-        text = choice.text + piece.text
-        choice.MergeFrom(piece)
-        choice.text = text
-    return [choices[index] for index in range(len(choices))]
 
 
 @contextlib.contextmanager
@@ -150,6 +130,33 @@ def test_stream_joins_to_the_plain_reply(stub):
     assert messages[-1].usage.completion_tokens == plain.usage.completion_tokens
 
 
+def test_a_batch_is_its_prompts_one_by_one(stub):
+    prompts = [{"text": "One,"}, {"tokens": {"ids": [100, 200]}}, {"chat": {"messages": QUESTION}}]
+    options = {"n": 2, "seed": 1, "max_tokens": 3}
+    alone = [
+        choice.text for each in prompts for choice in generate(stub, **each, **options).choices
+    ]
+    batch = generate(stub, batch={"prompts": prompts}, **options)
+    assert [choice.text for choice in batch.choices] == alone
+    assert joined(stream(stub, batch={"prompts": prompts}, **options)) == list(batch.choices)
+
+
+def test_every_call_has_a_request_id(stub):
+    def id_of(call):
+        return dict(call.initial_metadata())["x-request-id"]
+
+    request = pb.GenerateRequest(text="a", max_tokens=1)
+    mine = [("x-request-id", "trace 7")]
+    assert id_of(stub.Generate.future(request, metadata=mine)) == "trace 7"
+    assert id_of(stub.GenerateStream(request, metadata=mine)) == "trace 7"
+    assert id_of(stub.Generate.future(pb.GenerateRequest(), metadata=mine)) == "trace 7"
+    info = pb.GetModelInfoRequest()
+    made = [
+        id_of(stub.GetModelInfo.future(info, metadata=m)) for m in ([], [(mine[0][0], "x" * 129)])
+    ]
+    assert made[0] != made[1] and [len(id) for id in made] == [24, 24]
+
+
 def test_32_streams_at_once(stub):
     options = [{"text": f"Story {i % 4}:", "seed": i % 4, "max_tokens": 8} for i in range(32)]
     alone = [list(generate(stub, **fields).choices) for fields in options[:4]]
@@ -187,6 +194,8 @@ def test_tokenize_detokenize_and_model_info(stub, server):
         ({"tokens": {"ids": [10**6]}}, Code.INVALID_ARGUMENT, "1000000"),
         ({"tokens": {"ids": [5] * 3000}}, Code.INVALID_ARGUMENT, "prompt is too long: 3000"),
         ({"chat": {"messages": QUESTION, "tools_json": "["}}, Code.INVALID_ARGUMENT, "tools"),
+        ({"batch": {}}, Code.INVALID_ARGUMENT, "`prompt` must not be empty"),
+        ({"chat": {"tool_choice": {"mode": 7}}}, Code.INVALID_ARGUMENT, "tool_choice.mode"),
         ({"text": "a", "model": "other"}, Code.NOT_FOUND, MODEL_NAME),
     ],
 )

@@ -48,7 +48,7 @@ class ScriptedBackend final : public Backend {
   void Sample(const SamplePlan& plan) override {
     results_.clear();
     for (size_t i = 0; i < plan.rows.size(); ++i) {
-      results_.push_back(reference::Sample(logits_[i], plan.rows[i], plan.adjustments));
+      results_.push_back(reference::Sample(logits_[i], plan.rows[i], plan.adjustments, plan.masks));
     }
   }
 

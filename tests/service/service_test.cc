@@ -97,6 +97,27 @@ TEST(Sampling, ExtremeValuesKeepTheirMeaning) {
   EXPECT_GT(std::set(tokens.begin(), tokens.end()).size(), 10);
 }
 
+TEST(Sampling, TheModelsDefaultsYieldToTheRequest) {
+  const SamplingDefaults greedy[] = {{.temperature = 0},
+                                     {.temperature = 99, .top_p = 0.001},
+                                     {.temperature = 99, .min_p = 1},
+                                     {.temperature = 99, .top_k = 1}};
+  for (const SamplingDefaults& defaults : greedy) {
+    RigOptions options{.script = ">abcdefgh"};
+    options.service.sampling = defaults;
+    Rig rig(options);
+    GenerateRequest request = Greedy(">");
+    request.temperature.reset();
+    request.seed = 1;
+    EXPECT_EQ(rig.Run(request).choices[0].text, "abcdefgh");
+    request.temperature = 99;
+    request.top_p = 1;
+    request.min_p = 0;
+    request.top_k = 0;
+    EXPECT_NE(rig.Run(request).choices[0].text, "abcdefgh");
+  }
+}
+
 TEST(Sampling, SeededChoicesDifferAndRepeat) {
   Rig rig({});
   GenerateRequest request{.prompts = {TokenPrompt{1, 2}, TokenPrompt{1, 2, 3}},
@@ -144,7 +165,8 @@ TEST(Conversation, OnlyTheTemplateMakesControlTokens) {
 
 TEST(Conversation, ATemplateThatRaisesGivesItsReason) {
   const Rig rig({});
-  const Conversation conversation{{{"user"}}, "", R"({"refuse":true})"};
+  const Conversation conversation{.messages = {{"user"}},
+                                  .chat_template_kwargs = R"({"refuse":true})"};
   const Error error = ErrorOf([&] { rig.service.Tokenize(conversation); });
   EXPECT_EQ(error.kind(), ErrorKind::kInvalidArgument);
   EXPECT_THAT(error.what(), HasSubstr("no, thanks"));

@@ -73,7 +73,8 @@ void ProbeTools(const ChatTemplate& chat_template, Dialect& dialect) {
     return;
   }
   dialect.tools = Dialect::Tools::kVariable;
-  dialect.needs_whole_tools = TemplateProbe(chat_template, kProbeBareTools).Render(question).empty();
+  dialect.needs_whole_tools =
+      TemplateProbe(chat_template, kProbeBareTools).Render(question).empty();
   const std::string text = asked + probe.Render(ProbeExchange(1));
   if (Holds(text, kMistralCalls.open)) {
     dialect.calls = kMistralCalls;
