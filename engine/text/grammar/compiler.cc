@@ -1,16 +1,184 @@
 #include "engine/text/grammar/compiler.h"
 
-#include "engine/base/error.h"
+#include <atomic>
+#include <list>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "engine/text/grammar/automaton.h"
+#include "engine/text/grammar/lowering.h"
 
 namespace nibble {
+namespace grammar {
+namespace {
 
-struct GrammarCompiler::State {};
+constexpr size_t kMaxCachedGrammars = 512;
 
-GrammarCompiler::GrammarCompiler(const Tokenizer& /*tokenizer*/, int /*vocab_size*/) {}
+// Lends its cursors one automaton, and starts a new one when that has grown too large.
+class CompiledGrammar : public Grammar {
+ public:
+  CompiledGrammar(const Constraint& constraint, std::shared_ptr<const Vocabulary> vocabulary,
+                  size_t growth_bytes)
+      : vocabulary_(std::move(vocabulary)),
+        lowered_(LowerConstraint(constraint, *vocabulary_)),
+        max_bytes_(lowered_.terms.bytes() + growth_bytes) {}
+
+  std::unique_ptr<GrammarCursor> Start() const override { return std::make_unique<Cursor>(*this); }
+  size_t bytes() const { return lowered_.terms.bytes() + automaton_bytes_; }
+
+ private:
+  class Cursor : public GrammarCursor {
+   public:
+    explicit Cursor(const CompiledGrammar& grammar)
+        : grammar_(grammar), state_(grammar.lowered_.start) {}
+
+    void Advance(int32_t token) override {
+      const std::lock_guard lock(grammar_.mutex_);
+      CatchUp();
+      const TermId next = automaton_->Advance(state_, token);
+      if (next == kNothing) {
+        throw Error(ErrorKind::kInternal,
+                    "the constraint does not allow the token " + std::to_string(token));
+      }
+      state_ = next;
+    }
+
+    std::shared_ptr<const TokenMask> Mask() override {
+      const std::lock_guard lock(grammar_.mutex_);
+      CatchUp();
+      try {
+        std::shared_ptr<const TokenMask> mask = automaton_->MaskOf(state_);
+        grammar_.automaton_bytes_ = automaton_->bytes();
+        return mask;
+      } catch (const Error&) {
+        grammar_.automaton_.reset();  // It has grown by a whole budget.
+        throw;
+      }
+    }
+
+   private:
+    void CatchUp() {
+      const std::shared_ptr<Automaton>& current = grammar_.Current();
+      if (automaton_ == current) return;
+      if (automaton_) state_ = current->Adopt(*automaton_, state_);
+      automaton_ = current;
+    }
+
+    const CompiledGrammar& grammar_;
+    std::shared_ptr<Automaton> automaton_;  // Which state_ belongs to.
+    TermId state_;
+  };
+
+  const std::shared_ptr<Automaton>& Current() const {
+    if (!automaton_ || automaton_->bytes() > max_bytes_) {
+      automaton_ = std::make_shared<Automaton>(lowered_.terms, lowered_.strings, vocabulary_);
+    }
+    return automaton_;
+  }
+
+  const std::shared_ptr<const Vocabulary> vocabulary_;
+  const LoweredConstraint lowered_;
+  const size_t max_bytes_;
+  mutable std::mutex mutex_;  // Guards every automaton of this grammar.
+  mutable std::shared_ptr<Automaton> automaton_;
+  mutable std::atomic<size_t> automaton_bytes_ = 0;
+};
+
+// Appends a text that only equal constraints have, and checks the limits on size.
+void AppendCacheKey(const Constraint& constraint, int depth, const std::string& outer_field,
+                    std::string& key) {
+  const std::string& field = constraint.field.empty() ? outer_field : constraint.field;
+  const auto refuse = [&](const std::string& problem) {
+    throw Error(ErrorKind::kInvalidArgument, "the constraint " + problem, field);
+  };
+  if (depth > kMaxNesting) refuse("nests more than " + std::to_string(kMaxNesting) + " levels");
+  if (key.size() + constraint.text.size() > kMaxConstraintBytes) {
+    refuse("is larger than " + std::to_string(kMaxConstraintBytes) + " bytes");
+  }
+  for (const int64_t number : std::initializer_list<int64_t>{
+           static_cast<int>(constraint.kind), constraint.token, constraint.min_count,
+           constraint.max_count, constraint.may_end ? 1 : 0, std::ssize(constraint.parts),
+           std::ssize(constraint.text)}) {
+    key.append(number == 0 ? "" : std::to_string(number)).append(",");
+  }
+  key += constraint.text;
+  for (const Constraint& part : constraint.parts) AppendCacheKey(part, depth + 1, field, key);
+}
+
+class GrammarCache {
+ public:
+  explicit GrammarCache(size_t max_bytes) : max_bytes_(max_bytes) {}
+
+  // The grammar of this key. If there is none yet it is `made`, which may be null.
+  std::shared_ptr<const CompiledGrammar> Use(const std::string& key,
+                                             std::shared_ptr<const CompiledGrammar> made) {
+    std::list<Entry> evicted;  // Freed after the lock is.
+    const std::lock_guard lock(mutex_);
+    auto entry = entries_.begin();
+    while (entry != entries_.end() && entry->key != key) ++entry;
+    if (entry != entries_.end()) {
+      entries_.splice(entries_.begin(), entries_, entry);
+    } else if (made) {
+      entries_.push_front({key, std::move(made)});
+    } else {
+      return nullptr;
+    }
+    evicted.splice(evicted.begin(), entries_, FirstBeyondLimits(), entries_.end());
+    return entries_.front().grammar;
+  }
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<const CompiledGrammar> grammar;
+  };
+
+  std::list<Entry>::iterator FirstBeyondLimits() {
+    size_t bytes = 0;
+    auto entry = entries_.begin();
+    for (size_t count = 0; entry != entries_.end() && count < kMaxCachedGrammars;
+         ++count, ++entry) {
+      bytes += entry->key.size() + entry->grammar->bytes();
+      if (count > 0 && bytes > max_bytes_) break;
+    }
+    return entry;
+  }
+
+  const size_t max_bytes_;
+  std::mutex mutex_;
+  std::list<Entry> entries_;  // The last used first.
+};
+
+}  // namespace
+}  // namespace grammar
+
+struct GrammarCompiler::State {
+  const Tokenizer& tokenizer;
+  const int vocab_size;
+  const GrammarCacheLimits limits;
+
+  grammar::GrammarCache cache{limits.total_bytes};
+  std::once_flag vocabulary_made{};
+  std::shared_ptr<const grammar::Vocabulary> vocabulary{};
+};
+
+GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab_size,
+                                 GrammarCacheLimits limits)
+    : state_(new State{tokenizer, vocab_size, limits}) {}
+
 GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::Compile(const Constraint& constraint) const {
-  throw Error(ErrorKind::kInvalidArgument, "structured output is not supported", constraint.field);
+  State& state = *state_;
+  std::string key;
+  grammar::AppendCacheKey(constraint, 0, {}, key);
+  if (auto cached = state.cache.Use(key, nullptr)) return cached;
+  std::call_once(state.vocabulary_made, [&] {
+    state.vocabulary = std::make_shared<grammar::Vocabulary>(state.tokenizer, state.vocab_size);
+  });
+  return state.cache.Use(key, std::make_shared<grammar::CompiledGrammar>(
+                                  constraint, state.vocabulary, state.limits.growth_bytes));
 }
 
 }  // namespace nibble
