@@ -43,6 +43,8 @@ void CheckRequest(const Request& request, int vocab_size, int max_context) {
   require(request.max_tokens >= 0, "max_tokens", "must not be negative");
   require(std::max(request.num_top_logprobs, request.num_prompt_top_logprobs) <= kMaxTopLogprobs,
           "logprobs", "must be at most " + std::to_string(kMaxTopLogprobs));
+  require(!request.grammar || !request.stop_tokens.empty(), "stop_token_ids",
+          "must have a token with which a constrained reply can end");
   for (const int32_t token : request.prompt) check_token(token, "prompt");
   for (const int32_t token : request.stop_tokens) check_token(token, "stop_token_ids");
   for (const auto& entry : request.sampling.logit_bias) check_token(entry.first, "logit_bias");

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/backend/backend.h"
+#include "engine/mask_pool.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/scheduler/step.h"
 
@@ -22,10 +23,13 @@ class StepRunner {
   }
 
  private:
+  void StartMasks(const Step& step);
+  void AwaitMasks(Step& step);
   void Collect();
 
   Scheduler& scheduler_;
   Backend& backend_;
+  MaskPool masks_;
   std::optional<Step> in_flight_;
 };
 

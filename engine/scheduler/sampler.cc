@@ -1,5 +1,6 @@
 #include "engine/scheduler/sampler.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace nibble {
@@ -54,7 +55,16 @@ void Sampler::AddRows(std::span<const int32_t> drafts, SamplePlan& plan) {
   for (const int32_t draft : drafts) Count(draft, -1);
 }
 
-void Sampler::AddRow(SamplePlan& plan) const {
+void Sampler::AddMaskedRow(const TokenMask& mask, SamplePlan& plan) const {
+  const auto words = plan.masks.insert(plan.masks.end(), mask.words.begin(), mask.words.end());
+  for (const int32_t stop : request_.stop_tokens) words[stop / 32] &= ~MaskBit(stop);
+  AddRow(plan, std::all_of(words, plan.masks.end(), [](uint32_t word) { return word == 0; }));
+  plan.rows.back().mask_begin = static_cast<int32_t>(words - plan.masks.begin());
+  if (!mask.may_end) return;
+  for (const int32_t stop : request_.stop_tokens) words[stop / 32] |= MaskBit(stop);
+}
+
+void Sampler::AddRow(SamplePlan& plan, bool must_stop) const {
   const SamplingParams& params = request_.sampling;
   const auto begin = static_cast<int32_t>(plan.adjustments.size());
   for (const TokenState& state : states_) {
@@ -65,7 +75,7 @@ void Sampler::AddRow(SamplePlan& plan) const {
     if (state.times_generated > 0) {
       adjustment.bias -= params.presence_penalty + params.frequency_penalty * state.times_generated;
     }
-    if (state.stops && num_generated_ < request_.min_tokens) {
+    if (state.stops && num_generated_ < request_.min_tokens && !must_stop) {
       adjustment.bias = -std::numeric_limits<float>::infinity();
     }
     if (adjustment.penalty != 1 || adjustment.bias != 0) plan.adjustments.push_back(adjustment);

@@ -8,6 +8,7 @@
 
 #include "engine/backend/step_plan.h"
 #include "engine/request.h"
+#include "engine/text/grammar/grammar.h"
 
 namespace nibble {
 
@@ -24,6 +25,8 @@ class Sampler {
   // Adds the row for the next token, then one for the token after each of `drafts`, as if those had
   // been generated.
   void AddRows(std::span<const int32_t> drafts, SamplePlan& plan);
+  // Adds the row for the next token, which is one of the mask's or, if it may end, a stop token.
+  void AddMaskedRow(const TokenMask& mask, SamplePlan& plan) const;
 
  private:
   // Why a token's logit may need adjusting.
@@ -37,7 +40,7 @@ class Sampler {
 
   TokenState& StateOf(int32_t token);
   void Count(int32_t token, int change);
-  void AddRow(SamplePlan& plan) const;
+  void AddRow(SamplePlan& plan, bool must_stop = false) const;
 
   const Request& request_;
   int num_generated_ = 0;

@@ -55,6 +55,9 @@ void Scheduler::EndIf(const std::function<bool(const Sequence&)>& chosen, Finish
 }
 
 Step Scheduler::Next() {
+  for (const SequencePtr& sequence : running_) {
+    if (sequence->mask_is_late && sequence->guide->ready()) sequence->mask_is_late = false;
+  }
   const auto num_decoding = std::count_if(running_.begin(), running_.end(), [](const auto& each) {
     return each->decoding() && each->num_runnable() > 0;
   });
@@ -78,6 +81,26 @@ Step Scheduler::Next() {
   return step;
 }
 
+void Scheduler::SettleMasks(Step& step) {
+  for (StepPart& part : step.parts) {
+    if (!part.needs_mask()) continue;
+    Sequence& sequence = *part.sequence;
+    if (!sequence.guide->ready()) {
+      part.postponed = sequence.mask_is_late = true;
+      sequence.num_computed = sequence.next_logits = part.end - 1;
+    } else if (sequence.guide->error()) {
+      Report(part.sequence, {.finish = FinishReason::kError, .error = sequence.guide->error()});
+      DropFinished();
+    }
+  }
+}
+
+bool Scheduler::AnyLateMaskIsReady() const {
+  return std::any_of(running_.begin(), running_.end(), [](const SequencePtr& sequence) {
+    return sequence->mask_is_late && sequence->guide->ready();
+  });
+}
+
 // Finds pages for the parts, which are in rank order, at the cost of the lowest ranks. Returns
 // whether it did without preemption.
 bool Scheduler::ReservePages(std::vector<StepPart>& parts) {
@@ -95,6 +118,7 @@ bool Scheduler::ReservePages(std::vector<StepPart>& parts) {
 
 void Scheduler::PreemptLast() {
   ReleasePages(*running_.back());
+  running_.back()->mask_is_late = false;
   InsertByRank(waiting_, std::move(running_.back()));
   running_.pop_back();
   ++counters_.preemptions;
@@ -136,8 +160,13 @@ void Scheduler::Start(const SequencePtr& sequence, std::span<const PageKey> hit)
 }
 
 void Scheduler::Speculate(std::vector<StepPart>& parts) {
+  // A guess under a grammar would need a mask of its own. And a device would stop overlapping its
+  // steps, for the constrained rows too.
+  const auto is_guided = [](const StepPart& part) { return part.sequence->guide != nullptr; };
+  if (config_.backend.overlaps_host && std::any_of(parts.begin(), parts.end(), is_guided)) return;
   AddDrafts(parts, config_.backend);
   for (StepPart& part : parts) {
+    if (is_guided(part)) part.drafts.clear();
     // A guess is not worth a preemption.
     if (!part.drafts.empty() &&
         !cache_.Advance(part.sequence->pages, part.begin, part.num_keys())) {
@@ -150,8 +179,8 @@ void Scheduler::Commit(const Step& step, std::span<const SampleResult> results) 
   ++counters_.steps;
   bool any_finished = false;
   for (const StepPart& part : step.parts) {
-    const std::span<const SampleResult> own = results.first(part.num_logit_rows());
-    results = results.subspan(own.size());
+    const auto own = results.first(part.num_logit_rows() - (part.postponed ? 1 : 0));
+    results = results.subspan(part.num_logit_rows());
     Sequence& sequence = *part.sequence;
     if (own.empty() || sequence.finished) continue;
     RequestEvent event = Accept(part, own);

@@ -36,13 +36,18 @@ class Scheduler {
   void EndIf(const std::function<bool(const Sequence&)>& chosen, FinishReason reason,
              const std::optional<Error>& error = std::nullopt);
 
-  // Empty when nothing can run before the step in flight is committed, or nothing is left.
+  // Empty when nothing can run before the step in flight is committed or a mask is ready, or
+  // nothing is left.
   Step Next();
+  // Comes before the step is sampled. A sequence whose mask is not ready gives up its row, so that
+  // the others need not wait, and one whose grammar has failed is ended.
+  void SettleMasks(Step& step);
   void Commit(const Step& step, std::span<const SampleResult> results);
 
   // What has happened since the last call.
   std::vector<SequenceEvent> TakeEvents();
 
+  bool AnyLateMaskIsReady() const;
   int num_running() const { return static_cast<int>(running_.size()); }
   int num_waiting() const { return static_cast<int>(waiting_.size()); }
   const EngineCounters& counters() const { return counters_; }

@@ -14,12 +14,14 @@ Sequence::Sequence(Request from, const SchedulerConfig& config)
   if (config.prefix_caching) {
     prefix.emplace(request.cache_salt, config.backend.page_size).Extend(tokens);
   }
+  if (request.grammar) guide = std::make_shared<Guide>(request.grammar);
   if (config.speculation) drafter.emplace(tokens, max_length);
 }
 
 void Sequence::Append(int32_t token) {
   tokens.push_back(token);
   sampler.Record(token);
+  if (guide) guide->Record(token);
   if (prefix) prefix->Extend(tokens);
   if (drafter) drafter->Advance(tokens);
 }

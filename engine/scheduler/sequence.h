@@ -17,6 +17,7 @@
 #include "engine/request.h"
 #include "engine/scheduler/config.h"
 #include "engine/scheduler/drafter.h"
+#include "engine/scheduler/guide.h"
 #include "engine/scheduler/sampler.h"
 
 namespace nibble {
@@ -44,6 +45,7 @@ struct Sequence {
   bool has_pending_token() const { return next_logits >= num_known(); }
   // The rows that could run now. The last token of all needs none.
   int num_runnable() const {
+    if (mask_is_late) return 0;
     return std::min(num_known() + has_pending_token(), max_length - 1) - num_computed;
   }
   bool decoding() const { return num_computed >= prompt_length() && num_computed == next_logits; }
@@ -56,11 +58,13 @@ struct Sequence {
   int pending_row = 0;          // Where the last planned step samples its last row.
   int64_t arrival = 0;
   std::optional<int> num_cached_tokens;  // Set when first admitted.
+  bool mask_is_late = false;             // It sits out steps until its guide is ready.
   bool finished = false;
 
   PageTables pages;
   std::optional<PrefixKeys> prefix;  // With prefix caching.
   std::optional<Drafter> drafter;    // With speculation.
+  std::shared_ptr<Guide> guide;      // With a grammar.
   Sampler sampler;
   SequenceClient client;
 };

@@ -50,12 +50,19 @@ Step MakeStep(std::vector<StepPart> parts, const KvCache& cache) {
 SamplePlan MakeSamplePlan(const Step& step) {
   SamplePlan plan;
   plan.rows.reserve(step.plan.logit_rows.size());
+  size_t num_mask_words = 0;
+  for (const StepPart& part : step.parts) {
+    if (part.needs_mask()) num_mask_words += part.sequence->guide->mask().words.size();
+  }
+  plan.masks.reserve(num_mask_words);
   for (const StepPart& part : step.parts) {
     Sequence& sequence = *part.sequence;
     for (int position = part.logits_begin; position < part.end; ++position) {
       if (position + 1 < sequence.prompt_length()) {
         plan.rows.push_back({.forced_token = sequence.tokens[position + 1],
                              .num_top_logprobs = sequence.request.num_prompt_top_logprobs});
+      } else if (part.needs_mask()) {
+        sequence.sampler.AddMaskedRow(sequence.guide->mask(), plan);
       } else {
         sequence.sampler.AddRows(part.drafts, plan);
       }

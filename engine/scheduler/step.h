@@ -15,11 +15,17 @@ struct StepPart {
   int begin = 0;
   int end = 0;
   std::vector<int32_t> drafts;
-  int logits_begin = 0;  // The rows from this position on have logits. Set by MakeStep.
+  int logits_begin = 0;    // The rows from this position on have logits. Set by MakeStep.
+  bool postponed = false;  // Its last row had no mask in time, and will be run again.
 
   int num_keys() const { return end + static_cast<int>(drafts.size()); }
   int num_rows() const { return num_keys() - begin; }
   int num_logit_rows() const { return num_keys() - logits_begin; }
+  // Whether its last row draws a token under a grammar.
+  bool needs_mask() const {
+    return sequence->guide && !sequence->finished && !postponed && logits_begin < end &&
+           end >= sequence->prompt_length();
+  }
 };
 
 struct Step {
@@ -34,7 +40,8 @@ struct Step {
 // Lays out parts whose pages are in place, and moves their sequences' counts past them.
 Step MakeStep(std::vector<StepPart> parts, const KvCache& cache);
 
-// The step before must have been committed, since penalties depend on its tokens.
+// The step before must have been committed, since penalties depend on its tokens, and the masks
+// must have been settled.
 SamplePlan MakeSamplePlan(const Step& step);
 
 }  // namespace nibble

@@ -47,6 +47,14 @@ std::optional<ErrorKind> RefusalOf(Engine& engine, const Request& request) {
   return std::nullopt;
 }
 
+Request GuidedRequest(std::shared_ptr<const Grammar> grammar) {
+  Request request = MakeRequest(5, 100);
+  request.min_tokens = 100;
+  request.stop_tokens = {9};
+  request.grammar = std::move(grammar);
+  return request;
+}
+
 class EngineTest : public testing::TestWithParam<bool> {
  protected:
   EngineTest() { info_.overlaps_host = GetParam(); }
@@ -146,6 +154,44 @@ TEST_P(EngineTest, ARowWithoutATokenFailsItsRequestAlone) {
   EXPECT_EQ(poisoned.outcome.get().error.value().kind(), ErrorKind::kInternal);
   EXPECT_EQ(sound.outcome.get().logprobs, RunAlone(MakeRequest(5, 100), windows_, 256).logprobs);
   EXPECT_FALSE(engine.stats().failure);
+}
+
+TEST_P(EngineTest, ASlowMaskHoldsUpOnlyItsOwnRequest) {
+  Engine& engine = Start();
+  const auto slow = std::make_shared<FakeGrammar>();
+  slow->on_mask = [this](std::span<const int32_t> output) {
+    if (output.size() != 3) return;
+    paused_.set_value();
+    resume_.get_future().wait();
+  };
+  const Request request = GuidedRequest(slow);
+  Submitted held = SubmitTo(engine, request);
+  paused_.get_future().wait();
+  for (const Request& other :
+       {MakeRequest(5, 50), GuidedRequest(std::make_shared<FakeGrammar>())}) {
+    EXPECT_EQ(SubmitTo(engine, other).outcome.get().logprobs,
+              RunAlone(other, windows_, 256).logprobs);
+  }
+  resume_.set_value();
+  const Outcome outcome = held.outcome.get();
+  EXPECT_EQ(outcome.logprobs, RunAlone(request, windows_, 256).logprobs);
+  // The end of the grammar overrules min_tokens.
+  EXPECT_EQ(outcome.tokens.size(), FakeGrammar::kLength + 1);
+  EXPECT_EQ(outcome.finish, FinishReason::kStop);
+}
+
+TEST_P(EngineTest, AGrammarThatFailsEndsItsRequestAlone) {
+  Engine& engine = Start();
+  const auto failing = std::make_shared<FakeGrammar>();
+  failing->on_mask = [](std::span<const int32_t> output) {
+    if (output.size() == 3) throw Error(ErrorKind::kInvalidArgument, "too complex");
+  };
+  Submitted sound = SubmitTo(engine, MakeRequest(5, 100));
+  const Outcome failed = SubmitTo(engine, GuidedRequest(failing)).outcome.get();
+  EXPECT_STREQ(failed.error.value().what(), "too complex");
+  EXPECT_EQ(failed.tokens.size(), 3);
+  EXPECT_EQ(sound.outcome.get().logprobs, RunAlone(MakeRequest(5, 100), windows_, 256).logprobs);
+  EXPECT_EQ(RefusalOf(engine, {.prompt = {1}, .grammar = failing}), ErrorKind::kInvalidArgument);
 }
 
 TEST_P(EngineTest, ADeviceFaultFailsEveryRequestForGood) {

@@ -50,6 +50,34 @@ int32_t Choose(FakeLogits logits, float temperature, float uniform) {
 
 float Penalize(float logit, float penalty) { return logit > 0 ? logit / penalty : logit * penalty; }
 
+// Returns whether only stop tokens are left.
+bool ForbidByGrammar(const Request& request, std::span<const int32_t> output, FakeLogits& logits) {
+  const TokenMask mask = FakeGrammar::MaskAfter(output);
+  bool must_stop = true;
+  for (int v = 0; v < kFakeVocab; ++v) {
+    const bool stops = std::count(request.stop_tokens.begin(), request.stop_tokens.end(), v) > 0;
+    const bool allowed = stops ? mask.may_end : (mask.words[0] & MaskBit(v)) != 0;
+    if (!allowed) logits[v] = -INFINITY;
+    must_stop &= stops || !allowed;
+  }
+  return must_stop;
+}
+
+class FakeCursor : public GrammarCursor {
+ public:
+  explicit FakeCursor(const FakeGrammar& grammar) : grammar_(grammar) {}
+
+  void Advance(int32_t token) override { output_.push_back(token); }
+  std::shared_ptr<const TokenMask> Mask() override {
+    if (grammar_.on_mask) grammar_.on_mask(output_);
+    return std::make_shared<TokenMask>(FakeGrammar::MaskAfter(output_));
+  }
+
+ private:
+  const FakeGrammar& grammar_;
+  std::vector<int32_t> output_;
+};
+
 // The options' meaning, written densely and from the whole history.
 int32_t ChooseAlone(const Request& request, const std::vector<int32_t>& text, uint64_t state) {
   const SamplingParams& params = request.sampling;
@@ -63,7 +91,8 @@ int32_t ChooseAlone(const Request& request, const std::vector<int32_t>& text, ui
     logits[v] += (params.logit_bias.contains(v) ? params.logit_bias.at(v) : 0) -
                  params.frequency_penalty * times - (times > 0 ? params.presence_penalty : 0);
   }
-  if (text.end() - output < request.min_tokens) {
+  const bool must_stop = request.grammar && ForbidByGrammar(request, {output, text.end()}, logits);
+  if (text.end() - output < request.min_tokens && !must_stop) {
     for (const int32_t stop : request.stop_tokens) logits[stop] = -INFINITY;
   }
   return Choose(logits, params.temperature,
@@ -71,6 +100,18 @@ int32_t ChooseAlone(const Request& request, const std::vector<int32_t>& text, ui
 }
 
 }  // namespace
+
+TokenMask FakeGrammar::MaskAfter(std::span<const int32_t> output) {
+  if (output.size() == kLength) return {{0}, true};
+  uint64_t state = 0;
+  for (const int32_t token : output) state = Hash(state, token);
+  // Three tokens at least, of which two may be stop tokens.
+  return {{static_cast<uint32_t>(state % 1024 | 7U << state / 1024 % 8)}, state / 8192 % 4 == 1};
+}
+
+std::unique_ptr<GrammarCursor> FakeGrammar::Start() const {
+  return std::make_unique<FakeCursor>(*this);
+}
 
 void Outcome::Add(const RequestEvent& event) {
   EXPECT_FALSE(finish) << "an event after the last";
@@ -202,6 +243,9 @@ void FakeBackend::Sample(const SamplePlan& plan) {
       const LogitAdjustment& change = plan.adjustments.at(a);
       EXPECT_TRUE(adjusted.insert(change.token).second);
       logits.at(change.token) = Penalize(logits[change.token], change.penalty) + change.bias;
+    }
+    for (int v = 0; v < kFakeVocab && row.mask_begin != kNoMask; ++v) {
+      if ((plan.masks.at(row.mask_begin) & MaskBit(v)) == 0) logits[v] = -INFINITY;
     }
     const int32_t token = row.forced_token != kNoToken
                               ? row.forced_token

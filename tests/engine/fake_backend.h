@@ -13,11 +13,23 @@
 
 #include "engine/backend/backend.h"
 #include "engine/request.h"
+#include "engine/text/grammar/grammar.h"
 
 namespace nibble::test {
 
 constexpr int kFakeVocab = 12;
 constexpr int32_t kPoisonToken = kFakeVocab - 1;  // Never generated; its row gives kNoToken.
+
+// Its masks are hashes of the output, so a token that is lost or read twice changes the rest.
+class FakeGrammar : public Grammar {
+ public:
+  static constexpr size_t kLength = 25;  // At which it must end.
+
+  static TokenMask MaskAfter(std::span<const int32_t> output);
+  std::unique_ptr<GrammarCursor> Start() const override;
+
+  std::function<void(std::span<const int32_t> output)> on_mask;
+};
 
 // All of a request's events, joined.
 struct Outcome {

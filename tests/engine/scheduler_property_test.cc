@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <thread>
 
 #include "tests/engine/simulation.h"
 
@@ -36,6 +37,15 @@ SchedulerConfig RandomConfig(Dice& dice, bool overlaps) {
   return {info, windows[dice.Between(0, 3)], !dice.OneIn(5), !dice.OneIn(5)};
 }
 
+// Now and then its mask is too late for the step.
+std::shared_ptr<const Grammar> SometimesSlowGrammar(size_t slow_position) {
+  auto grammar = std::make_shared<FakeGrammar>();
+  grammar->on_mask = [slow_position](std::span<const int32_t> output) {
+    if (output.size() == slow_position) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  };
+  return grammar;
+}
+
 // Prompts branch off a few common texts. Penalties are sums of powers of two, so that the order in
 // which they are added does not matter.
 Request RandomRequest(Dice& dice, int max_context) {
@@ -55,6 +65,9 @@ Request RandomRequest(Dice& dice, int max_context) {
   if (dice.OneIn(4)) params.frequency_penalty = 0.03125F;
   if (dice.OneIn(4)) params.repetition_penalty = 1.25F;
   if (dice.OneIn(4)) params.logit_bias[dice.Between(0, 9)] = 0.25F;
+  if (!request.stop_tokens.empty() && dice.OneIn(2)) {
+    request.grammar = SometimesSlowGrammar(dice.Between(0, 5));
+  }
   return request;
 }
 

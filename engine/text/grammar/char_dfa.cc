@@ -41,19 +41,16 @@ std::vector<LetterRange> AlphabetOf(const Regex& regex, Budget& budget) {
   return alphabet;
 }
 
-}  // namespace
-
-CharDfa Determinize(const Regex& regex, Budget& budget) {
-  const std::vector<LetterRange> alphabet = AlphabetOf(regex, budget);
-  Terms terms;  // Whose bytes are letters.
-  terms.budget() = budget;
+// The bytes of `terms` stand for letters.
+CharDfa DeterminizeIn(Terms& terms, const Regex& regex) {
+  const std::vector<LetterRange> alphabet = AlphabetOf(regex, terms.budget());
   const TermId start = LowerRegex(regex, terms, [&](const CharSet& set) {
     terms.budget().Spend(alphabet.size());
     ByteSet letters;
     for (const LetterRange& each : alphabet) letters[each.letter] = set.Contains(each.range);
     return terms.Bytes(letters);
   });
-  CharDfa dfa = Explore(start, terms.budget(), [&](TermId term, const auto& add) {
+  return Explore(start, terms.budget(), [&](TermId term, const auto& add) {
     std::vector<TermId> derivatives;  // Letters are numbered as they first appear.
     terms.budget().Spend(alphabet.size() / 8);
     for (const LetterRange& each : alphabet) {
@@ -64,8 +61,21 @@ CharDfa Determinize(const Regex& regex, Budget& budget) {
     }
     return terms[term].nullable;
   });
-  budget = terms.budget();
-  return dfa;
+}
+
+}  // namespace
+
+CharDfa Determinize(const Regex& regex, Budget& budget) {
+  Terms terms;
+  terms.budget() = budget;
+  try {
+    CharDfa dfa = DeterminizeIn(terms, regex);
+    budget = terms.budget();
+    return dfa;
+  } catch (const Error&) {
+    budget = terms.budget();
+    throw;
+  }
 }
 
 CharDfa Intersect(const CharDfa& first, const CharDfa& second, Budget& budget) {

@@ -98,8 +98,8 @@ void AppendCacheKey(const Constraint& constraint, int depth, const std::string& 
   }
   for (const int64_t number : std::initializer_list<int64_t>{
            static_cast<int>(constraint.kind), constraint.token, constraint.min_count,
-           constraint.max_count, constraint.may_end ? 1 : 0, std::ssize(constraint.parts),
-           std::ssize(constraint.text)}) {
+           constraint.max_count, constraint.may_end ? 1 : 0, constraint.lenient ? 1 : 0,
+           std::ssize(constraint.parts), std::ssize(constraint.text)}) {
     key.append(number == 0 ? "" : std::to_string(number)).append(",");
   }
   key += constraint.text;

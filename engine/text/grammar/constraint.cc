@@ -20,6 +20,12 @@ Constraint Constraint::Schema(std::string json_text, std::string field) {
   return {.kind = Kind::kSchema, .text = std::move(json_text), .field = std::move(field)};
 }
 
+Constraint Constraint::LenientSchema(std::string json_text, std::string field) {
+  Constraint schema = Schema(std::move(json_text), std::move(field));
+  schema.lenient = true;
+  return schema;
+}
+
 Constraint Constraint::JsonObject() { return Schema(R"({"type": "object"})"); }
 
 Constraint Constraint::Choice(const std::vector<std::string>& texts, std::string field) {

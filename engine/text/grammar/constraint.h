@@ -32,6 +32,8 @@ struct Constraint {
   // A JSON value that fits the schema, without white space around it. Properties come in the order
   // of the schema's text, and references are resolved within it.
   static Constraint Schema(std::string json_text, std::string field = {});
+  // The same, but it passes over a keyword that it cannot enforce.
+  static Constraint LenientSchema(std::string json_text, std::string field = {});
   static Constraint JsonObject();
   static Constraint Choice(const std::vector<std::string>& texts, std::string field = {});
 
@@ -53,6 +55,7 @@ struct Constraint {
   int min_count = 0;
   int max_count = 0;
   bool may_end = false;
+  bool lenient = false;
   std::vector<Constraint> parts;  // For kUntil: a trigger, its part, the next trigger, and so on.
 };
 

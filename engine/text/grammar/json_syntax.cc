@@ -30,12 +30,10 @@ TermId JsonSyntax::Plain(std::string_view pattern) {
 
 TermId JsonSyntax::String(const std::vector<std::string>& patterns, Counts length) {
   for (const std::string& pattern : patterns) terms_.budget().Spend(1 + pattern.size() / 16);
-  const auto [entry, is_new] = strings_.try_emplace({patterns, length});
-  if (is_new) {
-    const TermId quote = string_terms_.quote;
-    entry->second = terms_.Sequence({quote, StringContent(patterns, length), quote});
-  }
-  return entry->second;
+  const auto key = std::pair(patterns, length);
+  if (const auto found = strings_.find(key); found != strings_.end()) return found->second;
+  const TermId quote = string_terms_.quote;
+  return strings_[key] = terms_.Sequence({quote, StringContent(patterns, length), quote});
 }
 
 TermId JsonSyntax::StringContent(const std::vector<std::string>& patterns, Counts length) {
@@ -51,14 +49,14 @@ TermId JsonSyntax::StringContent(const std::vector<std::string>& patterns, Count
 }
 
 TermId JsonSyntax::Number(bool whole, const std::vector<NumberRule>& rules) {
-  const auto [entry, is_new] = numbers_.try_emplace({whole, rules});
-  if (!is_new) return entry->second;
-  if (rules.empty()) return entry->second = Plain(whole ? kInteger : kNumber);
+  const auto key = std::pair(whole, rules);
+  if (const auto found = numbers_.find(key); found != numbers_.end()) return found->second;
+  if (rules.empty()) return numbers_[key] = Plain(whole ? kInteger : kNumber);
   Budget& budget = terms_.budget();
   CharDfa dfa =
       Determinize(ParseRegex(whole ? kInteger : kRuledNumber, /*anywhere=*/false, budget), budget);
   for (const NumberRule& rule : rules) dfa = Intersect(dfa, NumberDfa(rule, budget), budget);
-  return entry->second = plain_.Spell(dfa);
+  return numbers_[key] = plain_.Spell(dfa);
 }
 
 TermId JsonSyntax::Enclose(std::string_view open, TermId content, bool may_be_empty,

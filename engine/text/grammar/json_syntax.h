@@ -18,14 +18,14 @@ struct StringTerms {
   TermId quote = kNothing;
 };
 
+struct Member {
+  TermId key = kNothing;
+  TermId value = kNothing;
+  bool required = false;
+};
+
 class JsonSyntax {
  public:
-  struct Member {
-    TermId key = kNothing;
-    TermId value = kNothing;
-    bool required = false;
-  };
-
   explicit JsonSyntax(Terms& terms);
 
   // Each pattern matches somewhere in the string.

@@ -1,5 +1,6 @@
 #include "engine/text/grammar/lowering.h"
 
+#include <map>
 #include <utility>
 
 #include "engine/text/grammar/schema.h"
@@ -41,8 +42,12 @@ class ConstraintLowering {
       }
       case Kind::kRegex:
         return speller_.Spell(ParseRegex(constraint.text, /*anywhere=*/false, terms_.budget()));
-      case Kind::kSchema:
-        return LowerSchema(constraint.text, terms_, syntax_);
+      case Kind::kSchema: {
+        TermId& term = schemas_[{constraint.text, constraint.lenient}];
+        if (term == kNothing)
+          term = LowerSchema(constraint.text, constraint.lenient, terms_, syntax_);
+        return term;
+      }
       case Kind::kSequence: {
         const std::vector<TermId> parts = LowerParts(constraint);
         TermId term = kEpsilon;
@@ -99,6 +104,7 @@ class ConstraintLowering {
   const Vocabulary& vocabulary_;
   JsonSyntax syntax_;
   Speller speller_{terms_, Speller::Style::kPlain};
+  std::map<std::pair<std::string_view, bool>, TermId> schemas_;
 };
 
 }  // namespace

@@ -73,8 +73,8 @@ class Separator {
 
 class SchemaLowering {
  public:
-  SchemaLowering(std::string_view text, Terms& terms, JsonSyntax& syntax)
-      : terms_(terms), syntax_(syntax), reader_(text, terms.budget()) {}
+  SchemaLowering(std::string_view text, bool lenient, Terms& terms, JsonSyntax& syntax)
+      : terms_(terms), syntax_(syntax), reader_(text, lenient, terms.budget()) {}
 
   TermId Lower() {
     try {
@@ -139,7 +139,7 @@ class SchemaLowering {
     for (const Description& written : branches) {
       for (const Description& other : branches) {
         if (&written == &other || separator.Excludes(written, other)) continue;
-        Refuse(
+        return reader_.CannotEnforce(
             "`oneOf` can be enforced only if its branches differ in type, in constants or in "
             "required properties; use `anyOf`");
       }
@@ -171,7 +171,7 @@ class SchemaLowering {
       const int size = static_cast<int>(items.size());
       return syntax_.Array(items, kNothing, {size, size});
     }
-    std::vector<JsonSyntax::Member> members;
+    std::vector<Member> members;
     for (const auto& [name, member] : value.get_ref<const SchemaJson::object_t&>()) {
       members.push_back({Literal(name), Literal(member), /*required=*/true});
     }
@@ -200,7 +200,12 @@ class SchemaLowering {
     for (const SchemaJson* step : reader_.All(value, "multipleOf")) {
       rules.push_back({NumberRule::Kind::kMultipleOf, DecimalText(step->get<double>())});
     }
-    return syntax_.Number(whole, rules);
+    try {
+      return syntax_.Number(whole, rules);
+    } catch (const Error& error) {
+      reader_.CannotEnforce(error.what());
+      return syntax_.Number(whole);
+    }
   }
 
   void AddBounds(const SchemaJson& schema, bool lower, bool whole, std::vector<NumberRule>& rules) {
@@ -224,6 +229,15 @@ class SchemaLowering {
 
   TermId String(const Description& value) {
     const Counts length = reader_.CountsOf(value, "minLength", "maxLength");
+    try {
+      return PatternedString(value, length);
+    } catch (const Error& error) {
+      reader_.CannotEnforce(error.what());
+      return syntax_.String({}, length);
+    }
+  }
+
+  TermId PatternedString(const Description& value, Counts length) {
     std::vector<std::string> patterns;
     for (const SchemaJson* pattern : reader_.All(value, "pattern")) {
       patterns.push_back(pattern->get<std::string>());
@@ -241,8 +255,8 @@ class SchemaLowering {
   TermId Array(const Description& value) {
     const Counts size = reader_.CountsOf(value, "minItems", "maxItems");
     for (const SchemaJson* unique : reader_.All(value, "uniqueItems")) {
-      if (unique->get<bool>() && size.max > 1)
-        Refuse("the keyword `uniqueItems` cannot be enforced");
+      if (!unique->get<bool>() || size.max <= 1) continue;
+      reader_.CannotEnforce("the keyword `uniqueItems` cannot be enforced");
     }
     const int count = reader_.NumFirstItems(value);
     std::vector<TermId> first(count);
@@ -254,17 +268,19 @@ class SchemaLowering {
   TermId Object(const Description& value) {
     const std::vector<std::string> names = reader_.Names(value);
     const std::optional<TermId> keys = Keys(value);
-    const std::vector<JsonSyntax::Member> members = ListedMembers(value, names, keys);
-    const JsonSyntax::Member other = OtherMember(value, names, keys);
+    const std::vector<Member> members = ListedMembers(value, names, keys);
+    const Member other = OtherMember(value, names, keys);
     const Counts size = reader_.CountsOf(value, "minProperties", "maxProperties");
     const auto num_required = std::count_if(members.begin(), members.end(),
                                             [](const auto& member) { return member.required; });
     // The same name could be written twice, and which optional ones were is not counted.
     if (size.min > std::max<int64_t>(num_required, 1)) {
-      Refuse("`minProperties` can be enforced only up to 1, or the number that are required");
+      reader_.CannotEnforce(
+          "`minProperties` can be enforced only up to 1, or the number that are required");
     }
     if (size.max < std::ssize(names)) {
-      Refuse("`maxProperties` can be enforced only if all the listed properties fit");
+      reader_.CannotEnforce(
+          "`maxProperties` can be enforced only if all the listed properties fit");
     }
     return syntax_.Object(members, other, size.After(static_cast<int>(names.size())).max,
                           size.min == 0);
@@ -278,12 +294,12 @@ class SchemaLowering {
     return Value(key);
   }
 
-  std::vector<JsonSyntax::Member> ListedMembers(const Description& object,
-                                                const std::vector<std::string>& names,
-                                                std::optional<TermId> keys) {
+  std::vector<Member> ListedMembers(const Description& object,
+                                    const std::vector<std::string>& names,
+                                    std::optional<TermId> keys) {
     const std::vector<std::string> list = reader_.Required(object);
     const std::set<std::string> required(list.begin(), list.end());
-    std::vector<JsonSyntax::Member> members;
+    std::vector<Member> members;
     const size_t path_size = path_.size();
     for (const std::string& name : names) {
       path_.append(".").append(name);
@@ -294,15 +310,17 @@ class SchemaLowering {
     return members;
   }
 
-  JsonSyntax::Member OtherMember(const Description& object, const std::vector<std::string>& names,
-                                 std::optional<TermId> keys) {
+  Member OtherMember(const Description& object, const std::vector<std::string>& names,
+                     std::optional<TermId> keys) {
     if (!reader_.WritesOtherNames(object)) return {};
     Description value;
     for (const SchemaJson* part : object.parts) {
       const SchemaJson* schema = reader_.Find(*part, "additionalProperties");
       if (const SchemaJson* patterns = reader_.Find(*part, "patternProperties")) {
         if (keys || !names.empty() || patterns->size() != 1) {
-          Refuse("`patternProperties` can be enforced only with one pattern and no other names");
+          reader_.CannotEnforce(
+              "`patternProperties` can be enforced only with one pattern and no other names");
+          continue;
         }
         keys = syntax_.String({patterns->begin().key()});
         schema = &patterns->front();
@@ -327,8 +345,8 @@ class SchemaLowering {
 
 }  // namespace
 
-TermId LowerSchema(std::string_view text, Terms& terms, JsonSyntax& syntax) {
-  return SchemaLowering(text, terms, syntax).Lower();
+TermId LowerSchema(std::string_view text, bool lenient, Terms& terms, JsonSyntax& syntax) {
+  return SchemaLowering(text, lenient, terms, syntax).Lower();
 }
 
 }  // namespace nibble::grammar

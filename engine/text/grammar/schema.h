@@ -8,7 +8,7 @@
 namespace nibble::grammar {
 
 // Every text of the term fits the schema, though not every text that fits is in it. Throws Error,
-// naming a keyword that cannot be enforced and the property that has it.
-TermId LowerSchema(std::string_view text, Terms& terms, JsonSyntax& syntax);
+// naming a keyword that cannot be enforced and the property that has it, unless it is `lenient`.
+TermId LowerSchema(std::string_view text, bool lenient, Terms& terms, JsonSyntax& syntax);
 
 }  // namespace nibble::grammar

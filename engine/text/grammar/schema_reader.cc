@@ -126,10 +126,15 @@ Types TypeOf(const SchemaJson& value) {
   return value.is_object() ? kObjectType : kNullType;
 }
 
-SchemaReader::SchemaReader(std::string_view text, Budget& budget) : budget_(budget) {
+SchemaReader::SchemaReader(std::string_view text, bool lenient, Budget& budget)
+    : lenient_(lenient), budget_(budget) {
   ChargeForParsing(text, budget_);
   root_ = SchemaJson::parse(text, nullptr, /*allow_exceptions=*/false);
   if (root_.is_discarded()) Refuse("the schema is not valid JSON");
+}
+
+void SchemaReader::CannotEnforce(const std::string& message) const {
+  if (!lenient_) Refuse(message);
 }
 
 const SchemaJson* SchemaReader::Find(const SchemaJson& object, const std::string& key) {
@@ -145,9 +150,10 @@ bool SchemaReader::CheckKeywords(const SchemaJson& schema, Description& descript
   for (const auto& [name, value] : schema.get_ref<const SchemaJson::object_t&>()) {
     for (const Keyword& keyword : kKeywords) {
       if (keyword.name != name) continue;
-      if (keyword.takes == 0) Refuse("the keyword " + Quoted(name) + " cannot be enforced");
-      if ((keyword.takes & TypeOf(value)) == 0 ||
-          (keyword.takes == kIntegerType && value.get<double>() < 0)) {
+      if (keyword.takes == 0) {
+        CannotEnforce("the keyword " + Quoted(name) + " cannot be enforced");
+      } else if ((keyword.takes & TypeOf(value)) == 0 ||
+                 (keyword.takes == kIntegerType && value.get<double>() < 0)) {
         Refuse("the keyword " + Quoted(name) + " cannot have the value " + Quoted(value.dump()));
       }
       about |= keyword.about;
@@ -181,7 +187,7 @@ void SchemaReader::Add(const SchemaJson& schema, Description& description, int d
   }
   if (const SchemaJson* negated = find("not")) {
     const bool fits_all = negated->is_boolean() ? negated->get<bool>() : negated->empty();
-    if (!fits_all && negated->is_object()) Refuse("the keyword `not` cannot be enforced");
+    if (!fits_all && negated->is_object()) CannotEnforce("the keyword `not` cannot be enforced");
     if (fits_all) description.types = 0;
   }
   if (const SchemaJson* branches = find("anyOf")) description.unions.push_back(branches);

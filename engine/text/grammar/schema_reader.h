@@ -46,7 +46,10 @@ struct Description {
 // Its methods throw Error for a keyword that is malformed or cannot be enforced.
 class SchemaReader {
  public:
-  SchemaReader(std::string_view text, Budget& budget);
+  SchemaReader(std::string_view text, bool lenient, Budget& budget);
+
+  // Throws, unless the reader is lenient.
+  void CannotEnforce(const std::string& message) const;
 
   const SchemaJson& root() const { return root_; }
   void Add(const SchemaJson& schema, Description& description, int depth = 0);
@@ -73,6 +76,7 @@ class SchemaReader {
   void KeepAmong(const SchemaNodes& others, SchemaNodes& values);
   const SchemaJson* FirstItems(const SchemaJson& schema);
 
+  bool lenient_;
   Budget& budget_;
   SchemaJson root_;
 };
