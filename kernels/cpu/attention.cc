@@ -5,8 +5,6 @@
 namespace nibble::cpu {
 namespace {
 
-// The queries that share one pass over the keys: a multiple of every register tile.
-constexpr int kQueriesPerBatch = 48;
 // With fewer batches a thread than this, threads would end unevenly, so keys are split too.
 constexpr int kBatchesPerThread = 8;
 // Room for 64 heads of one token at 65,536 keys. Only what is used becomes resident.
@@ -70,6 +68,14 @@ class PagedAttention::BatchRunner {
     const int32_t* table = params_.page_tables + batch_.chunk->first_table_entry;
     for (int page = keys.begin / kPageSize, i = 0; page * kPageSize < keys.end; ++page, ++i) {
       keys.pages[i] = HeadInPage(params_.cache, table[page], batch_.kv_head, keys.head_dim);
+    }
+    // After a head's last segment comes the next head's first.
+    const bool is_last = keys.end == keys_end();
+    const int next_page = (is_last ? keys_begin() : keys.end) / kPageSize;
+    const int next_head = (batch_.kv_head + (is_last ? 1 : 0)) % params_.shape.num_kv_heads;
+    for (int i = 0; i < kPagesAhead; ++i) {
+      const int page = std::min(next_page + i, (keys_end() - 1) / kPageSize);
+      keys.upcoming[i] = HeadInPage(params_.cache, table[page], next_head, keys.head_dim);
     }
     kernels_.attend(keys, queries_, batch_.num_queries, out);
   }
@@ -151,8 +157,8 @@ void PagedAttention::RunSplit(const AttentionParams& params, int max_segments, i
     return &partials_[(batch * max_segments + segment) * max_queries];
   };
   context_.pool.ForEach(num_batches * max_segments, [&](int task, int /*thread*/) {
-    const int batch = task % num_batches;
-    const int segment = task / num_batches;
+    const int batch = task / max_segments;
+    const int segment = task % max_segments;
     const BatchRunner runner(context_.kernels, params, batches_[batch]);
     if (segment < runner.num_segments()) runner.Attend(segment, partials_of(batch, segment));
   });

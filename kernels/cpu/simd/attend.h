@@ -1,5 +1,8 @@
-// Attention of a few queries over one segment of keys. A key that a query does not see gets a
-// weight of exactly 0, which changes no sum, so a query's result is the same in any tile.
+// Attention of some queries over one segment of keys. A key that a query does not see gets a weight
+// of exactly 0, which changes no sum, so a query's result is the same in any tile.
+//
+// A few queries are bound by memory, and read the cache as it is. More are bound by
+// multiply-adds, which converting from fp16 would slow by a third, so they share converted strips.
 #pragma once
 
 #include "kernels/cpu/simd/vector.h"
@@ -7,97 +10,130 @@
 namespace nibble::cpu {
 namespace {
 
-static_assert(kPageSize == kPanelRows, "a page's keys are multiplied as a panel's rows are");
+constexpr int kPageVectors = kPageSize / kLanes;
+// The sums that fit in registers beside their operands.
+constexpr int kSumVectors = kFloatTilePanels * kPanelVectors;
+// A strip is this many pages of keys, or as many times 16 columns of values. With two vectors or
+// more, each broadcast query or weight is used at least twice.
+constexpr int kStripPages = kPageVectors == 1 ? 2 : 1;
+constexpr int kStripVectors = kStripPages * kPageVectors;
+constexpr int kStripCols = kStripVectors * kLanes;
+constexpr int kTileQueries = kSumVectors / kStripVectors;
+// Without strips. Few models have more heads to a KV head, and each size is compiled anew.
+constexpr int kDirectQueries = kTileQueries < 8 ? kTileQueries : 8;
 
-// Few queries leave registers for two panels: two pages of keys, or 32 columns of values.
-template <int kQueries>
-constexpr int kPanelsPerTile = 2 * kQueries <= kFloatTilePanels ? 2 : 1;
-
-// The part of a segment that a tile of queries sees. Keys count from the start of pages[0].
-struct TileKeys {
-  const uint16_t* const* pages;
-  int num_pages;
-  int origin;  // The position of key 0.
-  int begin;
-  int end;
-  int head_dim;
-
-  // Pages past the last repeat it, so a tile or a prefetch may run over.
-  const uint16_t* KeysOf(int page) const { return pages[Min(page, num_pages - 1)]; }
-  const uint16_t* ValuesOf(int page) const { return KeysOf(page) + head_dim * kPageSize; }
-};
-
-// A row of a tile's queries, scores or weights. The extra page takes a tile's overrun.
+// A query's scaled values, or its scores, which become its weights. The extra page takes a strip's
+// overrun, and spreads the rows over the sets of the caches.
 using TileRow = float[kSegmentKeys + kPageSize];
 static_assert(kMaxHeadDim <= kSegmentKeys);
 
-// sums[q][panel] += factors[q][index] * (16 fp16 values at panels[panel] + offset)
-template <int kQueries, int kPanels>
-NIBBLE_INLINE void AddOuterProduct(const TileRow* factors, size_t index,
-                                   const uint16_t* const (&panels)[kPanels], size_t offset,
-                                   F32 (&sums)[kQueries][kPanels * kPanelVectors]) {
-  NIBBLE_UNROLL
-  for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-    const F32 values = LoadF16(panels[v / kPanelVectors] + offset + v % kPanelVectors * kLanes);
-    NIBBLE_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
-      sums[q][v] = MulAdd(values, Splat(factors[q][index]), sums[q][v]);
-    }
-  }
-}
+// Keys, counted from the start of a segment's first page.
+struct KeyRange {
+  int begin;
+  int end;
+};
 
-template <int kQueries>
-void ScoreKeys(const TileKeys& keys, const TileRow* queries, TileRow* scores) {
-  constexpr int kPanels = kPanelsPerTile<kQueries>;
-  for (int page = 0; page < keys.num_pages; page += kPanels) {
-    const uint16_t* panels[kPanels];
-    const uint16_t* upcoming[kPanels];
+class SegmentView {
+ public:
+  explicit SegmentView(const KeySegment& segment)
+      : head_dim(segment.head_dim),
+        origin(segment.begin / kPageSize * kPageSize),
+        keys{segment.begin - origin, segment.end - origin},
+        num_pages((keys.end + kPageSize - 1) / kPageSize) {
+    for (int page = 0; page < num_pages; ++page) {
+      halves_[page] = segment.pages[page];
+      halves_[num_pages + page] = segment.pages[page] + head_dim * kPageSize;
+    }
+    for (int i = 0; i < kPagesAhead; ++i) halves_[2 * num_pages + i] = segment.upcoming[i];
+  }
+
+  // The halves of pages in the order of their use: all keys, all values, then the upcoming keys. A
+  // strip that runs past the last page of keys reads values, and its scores are ignored.
+  const uint16_t* Half(int index) const {
+    return halves_[Min(index, 2 * num_pages + kPagesAhead - 1)];
+  }
+
+  // What consecutive queries see between them. Empty if `end` is not above `begin`.
+  KeyRange SeenBy(const AttentionQuery* queries, int count) const {
+    return {Max(keys.begin, queries[0].keys_begin - origin),
+            Min(keys.end, queries[count - 1].keys_end - origin)};
+  }
+
+  const int head_dim;
+  const int origin;  // The position of key 0.
+  const KeyRange keys;
+  const int num_pages;
+
+ private:
+  const uint16_t* halves_[2 * kSegmentPages + kPagesAhead];
+};
+
+// sums[q][v] += factors[q][index] * load(v)
+template <int kQueries, int kVectors, typename LoadVector>
+NIBBLE_INLINE void AddOuterProduct(const TileRow* factors, size_t index, LoadVector load,
+                                   F32 (&sums)[kQueries][kVectors]) {
+  // The shorter side stays in registers while the longer one passes through the last that is free.
+  if constexpr (kVectors <= kQueries) {
+    F32 values[kVectors];
     NIBBLE_UNROLL
-    for (int p = 0; p < kPanels; ++p) {
-      const int next = page + kPanels + p;
-      panels[p] = keys.KeysOf(page + p);
-      upcoming[p] = next < keys.num_pages ? keys.KeysOf(next) : keys.ValuesOf(p);
-    }
-    F32 sums[kQueries][kPanels * kPanelVectors] = {};
-    // Two dimensions of a page's keys are one cache line.
-    for (size_t dim = 0; dim < static_cast<size_t>(keys.head_dim); dim += 2) {
-      NIBBLE_UNROLL
-      for (int p = 0; p < kPanels; ++p) __builtin_prefetch(upcoming[p] + dim * kPageSize);
-      AddOuterProduct(queries, dim, panels, dim * kPageSize, sums);
-      AddOuterProduct(queries, dim + 1, panels, (dim + 1) * kPageSize, sums);
-    }
+    for (int v = 0; v < kVectors; ++v) values[v] = load(v);
     NIBBLE_UNROLL
     for (int q = 0; q < kQueries; ++q) {
+      const F32 factor = Splat(factors[q][index]);
       NIBBLE_UNROLL
-      for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-        Store(sums[q][v], scores[q] + page * kPageSize + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) sums[q][v] = MulAdd(values[v], factor, sums[q][v]);
+    }
+  } else {
+    NIBBLE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 values = load(v);
+      NIBBLE_UNROLL
+      for (int q = 0; q < kQueries; ++q) {
+        sums[q][v] = MulAdd(values, Splat(factors[q][index]), sums[q][v]);
       }
     }
   }
 }
 
-// Turns a query's scores into weights.
-inline void Softmax(const TileKeys& keys, const AttentionQuery& query, float* scores,
-                    PartialAttention& out) {
-  const int count = keys.num_pages * kPageSize;
+template <int kQueries, int kVectors>
+NIBBLE_INLINE void StoreSums(const F32 (&sums)[kQueries][kVectors], float* out, size_t stride) {
+  NIBBLE_UNROLL
+  for (int q = 0; q < kQueries; ++q) {
+    NIBBLE_UNROLL
+    for (int v = 0; v < kVectors; ++v) Store(sums[q][v], out + q * stride + v * kLanes);
+  }
+}
+
+constexpr size_t kScoreStride = sizeof(TileRow) / sizeof(float);
+constexpr size_t kPartialStride = sizeof(PartialAttention) / sizeof(float);
+constexpr int kHalvesPerLine = kCacheLine / sizeof(uint16_t);
+
+// Turns a query's scores into weights, in the pages of `tile`.
+inline void Softmax(const SegmentView& view, KeyRange tile, const AttentionQuery& query,
+                    float* scores, PartialAttention& out) {
+  const int first = tile.begin / kPageSize * kPageSize;
+  const int last = (tile.end + kPageSize - 1) / kPageSize * kPageSize;
   if (query.slope != 0) {
-    for (int i = 0; i < count; i += kLanes) {
-      const F32 distances = ToFloat(LaneIndices() + (keys.origin + i - query.position));
+    for (int i = first; i < last; i += kLanes) {
+      const F32 distances = ToFloat(LaneIndices() + (view.origin + i - query.position));
       Store(MulAdd(distances, Splat(query.slope * kLog2E), Load(scores + i)), scores + i);
     }
   }
-  const int begin = Min(query.keys_begin - keys.origin, count);
-  for (int i = 0; i < begin; ++i) scores[i] = -kInfinity;
-  for (int i = Max(query.keys_end - keys.origin, 0); i < count; ++i) scores[i] = -kInfinity;
+  const KeyRange seen = view.SeenBy(&query, 1);
+  for (int i = first; i < Min(seen.begin, last); ++i) scores[i] = -kInfinity;
+  for (int i = Max(seen.end, first); i < last; ++i) scores[i] = -kInfinity;
 
   // A finite start, lest a query that sees nothing here subtract infinity from itself.
   F32 maxima = Splat(-__FLT_MAX__);
-  for (int i = 0; i < count; i += 2 * kLanes) {
-    maxima = Max(Max(Load(scores + i), Load(scores + i + kLanes)), maxima);
+  for (int i = first; i < last; i += kPageSize) {
+    F32 of_page = Load(scores + i);
+    NIBBLE_UNROLL
+    for (int v = 1; v < kPageVectors; ++v) of_page = Max(Load(scores + i + v * kLanes), of_page);
+    maxima = Max(of_page, maxima);
   }
   const float largest = MaxOfLanes(maxima);
   F32 sums = {};
-  for (int i = 0; i < count; i += kLanes) {
+  for (int i = first; i < last; i += kLanes) {
     const F32 weights = Exp2(Load(scores + i) - largest);
     Store(weights, scores + i);
     sums += weights;
@@ -106,69 +142,176 @@ inline void Softmax(const TileKeys& keys, const AttentionQuery& query, float* sc
   out.sum = SumOfLanes(sums);
 }
 
-// Reads no value outside [begin, end): the rest of those pages may hold anything.
+// Few queries leave registers for two pages of keys, or 32 columns of values, at a time.
 template <int kQueries>
-void SumValues(const TileKeys& keys, const TileRow* weights, PartialAttention* out) {
-  constexpr int kPanels = kPanelsPerTile<kQueries>;
-  const size_t head_dim = keys.head_dim;
-  for (size_t dim = 0; dim < head_dim; dim += kPanels * kPanelRows) {
-    F32 sums[kQueries][kPanels * kPanelVectors] = {};
-    for (int page = 0; page < keys.num_pages; ++page) {
-      const uint16_t* panels[kPanels];
-      NIBBLE_UNROLL
-      for (int p = 0; p < kPanels; ++p) panels[p] = keys.ValuesOf(page) + dim + p * kPanelRows;
-      const uint16_t* upcoming = keys.ValuesOf(page + 2) + dim;
-      const size_t end = Min((page + 1) * kPageSize, keys.end);
-      size_t key = Max(page * kPageSize, keys.begin);
-      for (size_t offset = key % kPageSize * head_dim; key < end; ++key, offset += head_dim) {
-        __builtin_prefetch(upcoming + offset);
-        AddOuterProduct(weights, key, panels, offset, sums);
-      }
-    }
+constexpr int kPagesAtOnce = 2 * kPageVectors * kQueries <= kSumVectors ? 2 : 1;
+
+template <int kQueries>
+[[gnu::noinline]] void ScoreKeys(const SegmentView& view, const TileRow* queries, TileRow* scores) {
+  constexpr int kPages = kPagesAtOnce<kQueries>;
+  for (int page = 0; page < view.num_pages; page += kPages) {
+    const uint16_t* keys[kPages];
+    const uint16_t* upcoming[kPages];
     NIBBLE_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
+    for (int p = 0; p < kPages; ++p) {
+      keys[p] = view.Half(page + p);
+      upcoming[p] = view.Half(page + p + kPagesAhead);
+    }
+    F32 sums[kQueries][kPages * kPageVectors] = {};
+    // Two dimensions of a page's keys are one cache line.
+    for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
       NIBBLE_UNROLL
-      for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-        Store(sums[q][v], out[q].values + dim + v * kLanes);
+      for (int p = 0; p < kPages; ++p) __builtin_prefetch(upcoming[p] + pair * kPageSize);
+      NIBBLE_UNROLL
+      for (size_t i = 0; i < 2; ++i) {
+        const auto load = [&](int v) {
+          return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize + v % kPageVectors * kLanes);
+        };
+        AddOuterProduct(queries, pair + i, load, sums);
       }
     }
+    StoreSums(sums, scores[0] + page * kPageSize, kScoreStride);
   }
 }
 
+// Reads no value outside the segment's keys: the rest of those pages may hold anything.
 template <int kQueries>
-[[gnu::noinline]] void AttendTile(const KeySegment& segment, const AttentionQuery* queries,
-                                  PartialAttention* out) {
-  const int begin = Max(segment.begin, queries[0].keys_begin);
-  const int end = Min(segment.end, queries[kQueries - 1].keys_end);
-  if (begin >= end) {
-    for (int q = 0; q < kQueries; ++q) out[q].sum = 0;
-    return;
+[[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights, PartialAttention* out) {
+  constexpr int kCols = kPagesAtOnce<kQueries> * kPageSize;
+  const size_t head_dim = view.head_dim;
+  for (size_t dim = 0; dim < head_dim; dim += kCols) {
+    F32 sums[kQueries][kCols / kLanes] = {};
+    for (int page = 0; page < view.num_pages; ++page) {
+      const uint16_t* values = view.Half(view.num_pages + page) + dim;
+      const uint16_t* upcoming = view.Half(view.num_pages + page + kPagesAhead) + dim;
+      const size_t end = Min((page + 1) * kPageSize, view.keys.end);
+      size_t key = Max(page * kPageSize, view.keys.begin);
+      for (size_t offset = key % kPageSize * head_dim; key < end; ++key, offset += head_dim) {
+        __builtin_prefetch(upcoming + offset);
+        const auto load = [&](int v) { return LoadF16(values + offset + v * kLanes); };
+        AddOuterProduct(weights, key, load, sums);
+      }
+    }
+    StoreSums(sums, out[0].values + dim, kPartialStride);
   }
-  const int origin = begin / kPageSize * kPageSize;
-  const TileKeys keys = {.pages = segment.pages + (begin / kPageSize - segment.begin / kPageSize),
-                         .num_pages = (end - origin + kPageSize - 1) / kPageSize,
-                         .origin = origin,
-                         .begin = begin - origin,
-                         .end = end - origin,
-                         .head_dim = segment.head_dim};
+}
 
-  alignas(kCacheLine) TileRow scaled[kQueries];
-  for (int q = 0; q < kQueries; ++q) {
-    for (int i = 0; i < keys.head_dim; i += kLanes) {
-      Store(Load(queries[q].values + i) * (segment.scale * kLog2E), scaled[q] + i);
+// Fetches a segment's pages in the order of their use, a few lines at a time.
+class PageFetcher {
+ public:
+  explicit PageFetcher(const SegmentView& view) : view_(view) {}
+
+  void Fetch(int num_lines) {
+    for (; num_lines > 0 && half_ < 2 * view_.num_pages + kPagesAhead; num_lines -= kLinesAtOnce) {
+      NIBBLE_UNROLL
+      for (int i = 0; i < kLinesAtOnce; ++i, offset_ += kHalvesPerLine) {
+        __builtin_prefetch(view_.Half(half_) + offset_, 0, 2);
+      }
+      if (offset_ < view_.head_dim * kPageSize) continue;
+      offset_ = 0;
+      ++half_;
     }
   }
-  alignas(kCacheLine) TileRow scores[kQueries];
-  ScoreKeys<kQueries>(keys, scaled, scores);
-  for (int q = 0; q < kQueries; ++q) Softmax(keys, queries[q], scores[q], out[q]);
-  SumValues<kQueries>(keys, scores, out);
+
+ private:
+  static constexpr int kLinesAtOnce = 4;
+
+  const SegmentView& view_;
+  int half_ = kPagesAhead;  // Those before it were the last segment's upcoming pages.
+  int offset_ = 0;
+};
+
+// Keys as [dimension][key], or values as [key][dimension].
+using Strip = F32[kSegmentKeys][kStripVectors];
+
+// out[q] = the sum over i in [begin, end) of factors[q][i] * strip[i]
+template <int kQueries>
+[[gnu::noinline]] void MultiplyStrip(const TileRow* factors, const Strip& strip, size_t begin,
+                                     size_t end, float* out, size_t stride) {
+  F32 sums[kQueries][kStripVectors] = {};
+  for (size_t i = begin; i < end; ++i) {
+    AddOuterProduct(factors, i, [&](int v) { return strip[i][v]; }, sums);
+  }
+  StoreSums(sums, out, stride);
+}
+
+inline void ScoreKeysByStrips(const SegmentView& view, const AttentionQuery* queries, int num_queries,
+                              const TileRow* scaled, TileRow* scores) {
+  // The values, as many lines again, are fetched while the keys are used.
+  const int num_tiles = (num_queries + kTileQueries - 1) / kTileQueries;
+  const int lines_per_tile = (view.head_dim * kStripPages + num_tiles - 1) / num_tiles;
+  PageFetcher fetcher(view);
+  Strip strip;
+  for (int key = 0; key < view.keys.end; key += kStripCols) {
+    for (int p = 0; p < kStripPages; ++p) {
+      const uint16_t* keys = view.Half(key / kPageSize + p);
+      for (int dim = 0; dim < view.head_dim; ++dim, keys += kPageSize) {
+        NIBBLE_UNROLL
+        for (int v = 0; v < kPageVectors; ++v) {
+          strip[dim][p * kPageVectors + v] = LoadF16(keys + v * kLanes);
+        }
+      }
+    }
+    ForEachTile<kTileQueries>(0, num_queries, [&]<int kQueries>(int first, Count<kQueries>) {
+      fetcher.Fetch(lines_per_tile);
+      const KeyRange seen = view.SeenBy(queries + first, kQueries);
+      if (seen.end <= key || key + kStripCols <= seen.begin) return;
+      MultiplyStrip<kQueries>(scaled + first, strip, 0, view.head_dim, scores[first] + key,
+                              kScoreStride);
+    });
+  }
+}
+
+inline void SumValuesByStrips(const SegmentView& view, const AttentionQuery* queries, int num_queries,
+                              const TileRow* weights, PartialAttention* out) {
+  Strip strip;
+  for (int dim = 0; dim < view.head_dim; dim += kStripCols) {
+    for (int key = view.keys.begin; key < view.keys.end;) {
+      const uint16_t* values =
+          view.Half(view.num_pages + key / kPageSize) + key % kPageSize * view.head_dim + dim;
+      const int page_end = Min((key / kPageSize + 1) * kPageSize, view.keys.end);
+      for (; key < page_end; ++key, values += view.head_dim) {
+        NIBBLE_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) strip[key][v] = LoadF16(values + v * kLanes);
+      }
+    }
+    ForEachTile<kTileQueries>(0, num_queries, [&]<int kQueries>(int first, Count<kQueries>) {
+      const KeyRange seen = view.SeenBy(queries + first, kQueries);
+      if (seen.begin >= seen.end) return;
+      MultiplyStrip<kQueries>(weights + first, strip, seen.begin, seen.end, out[first].values + dim,
+                              kPartialStride);
+    });
+  }
 }
 
 inline void Attend(const KeySegment& segment, const AttentionQuery* queries, int num_queries,
                    PartialAttention* out) {
-  ForEachTile<kFloatTilePanels>(0, num_queries, [&]<int kQueries>(int first, Count<kQueries>) {
-    AttendTile<kQueries>(segment, queries + first, out + first);
-  });
+  const SegmentView view(segment);
+  alignas(kCacheLine) TileRow scaled[kQueriesPerBatch];
+  alignas(kCacheLine) TileRow scores[kQueriesPerBatch];
+  for (int q = 0; q < num_queries; ++q) {
+    for (int i = 0; i < view.head_dim; i += kLanes) {
+      Store(Load(queries[q].values + i) * (segment.scale * kLog2E), scaled[q] + i);
+    }
+  }
+  if (num_queries <= 2 * kDirectQueries) {
+    ForEachTile<kDirectQueries>(0, num_queries, [&]<int kQueries>(int first, Count<kQueries>) {
+      ScoreKeys<kQueries>(view, scaled + first, scores);
+      for (int q = 0; q < kQueries; ++q) {
+        Softmax(view, view.keys, queries[first + q], scores[q], out[first + q]);
+      }
+      SumValues<kQueries>(view, scores, out + first);
+    });
+    return;
+  }
+  ScoreKeysByStrips(view, queries, num_queries, scaled, scores);
+  for (int q = 0; q < num_queries; ++q) {
+    const int first = q / kTileQueries * kTileQueries;
+    const KeyRange tile = view.SeenBy(queries + first, Min(kTileQueries, num_queries - first));
+    out[q].sum = 0;
+    if (tile.begin < tile.end) Softmax(view, tile, queries[q], scores[q], out[q]);
+  }
+  SumValuesByStrips(view, queries, num_queries, scores, out);
 }
 
 inline void Merge(const PartialAttention& next, int head_dim, PartialAttention& total) {
