@@ -8,18 +8,23 @@ namespace {
 
 // The index is sized for this much output; beyond it, new entries push out more of the old.
 constexpr size_t kIndexedOutputTokens = 4096;
-// The weight of the latest guess in a hit rate.
-constexpr float kHitRateWeight = 0.125F;
+// A hit rate starts out worth a few guesses, so it soon learns a text. It comes to be worth more,
+// so that one edit in a long copy hardly shortens the drafts that follow.
+constexpr int kFirstWeight = 3;
+constexpr int kMostWeight = 24;
+// Until the text has shown otherwise, the shortest match misses this often, and each further token
+// of a match multiplies that by as much.
+constexpr float kFirstMissRate = 0.75F;
 
 }  // namespace
 
 Drafter::Drafter(std::span<const int32_t> prompt, int max_length)
     : followers_(
           std::bit_ceil(4 * std::min<size_t>(max_length, prompt.size() + kIndexedOutputTokens))) {
-  // Until the text has shown otherwise: from a quarter for the shortest match to nine tenths.
+  float miss_rate = 1;
   for (int length = kMinMatch; length <= kMaxMatch; ++length) {
-    hit_rates_[length] =
-        0.25F + 0.65F * static_cast<float>(length - kMinMatch) / (kMaxMatch - kMinMatch);
+    miss_rate *= kFirstMissRate;
+    hit_rates_[length] = {1 - miss_rate, kFirstWeight};
   }
   for (size_t end = kMinMatch; end < prompt.size(); ++end) {
     Slot(prompt.first(end)) = static_cast<int32_t>(end);
@@ -51,8 +56,9 @@ void Drafter::FindMatch(std::span<const int32_t> text) {
 void Drafter::Advance(std::span<const int32_t> text) {
   if (match_length_ > 0) {
     const bool hit = text[source_++] == text.back();
-    float& rate = hit_rates_[match_length_];
-    rate += kHitRateWeight * (static_cast<float>(hit) - rate);
+    auto& [rate, weight] = hit_rates_[match_length_];
+    weight = std::min(weight + 1, kMostWeight);
+    rate += (static_cast<float>(hit) - rate) / static_cast<float>(weight);
     match_length_ = hit ? std::min(match_length_ + 1, kMaxMatch) : 0;
   }
   FindMatch(text);
@@ -66,7 +72,7 @@ std::vector<Guess> Drafter::Propose(std::span<const int32_t> text, int max_token
   const std::span<const int32_t> cycle = text.subspan(source_);
   float chance = 1;
   for (int i = 0; i < max_tokens; ++i) {
-    chance *= hit_rates_[std::min(match_length_ + i, kMaxMatch)];
+    chance *= hit_rates_[std::min(match_length_ + i, kMaxMatch)].rate;
     if (chance < min_chance) break;
     guesses.push_back({cycle[i % cycle.size()], chance});
   }

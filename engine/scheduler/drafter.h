@@ -30,6 +30,11 @@ class Drafter {
   static constexpr int kMinMatch = 3;
   static constexpr int kMaxMatch = 10;  // Longer matches are trusted alike.
 
+  struct HitRate {
+    float rate = 0;
+    int weight = 0;  // How many guesses it stands for.
+  };
+
   int32_t& Slot(std::span<const int32_t> text);
   void FindMatch(std::span<const int32_t> text);
 
@@ -38,7 +43,7 @@ class Drafter {
   std::vector<int32_t> followers_;
   int source_ = 0;        // The position whose token should come next.
   int match_length_ = 0;  // Tokens before source_ that equal the text's last; 0 without a match.
-  std::array<float, kMaxMatch + 1> hit_rates_{};  // By match length.
+  std::array<HitRate, kMaxMatch + 1> hit_rates_{};  // By match length.
 };
 
 }  // namespace nibble

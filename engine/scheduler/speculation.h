@@ -8,9 +8,6 @@
 
 namespace nibble {
 
-// With its own token a sequence then has 8 rows, which the GPU's matmuls run at the price of one.
-constexpr int kMaxDraftTokens = 7;
-
 // Gives drafts to the parts of a step in which all decode, where the time that accepted drafts are
 // expected to save exceeds what their rows cost.
 void AddDrafts(std::span<StepPart> parts, const BackendInfo& backend);

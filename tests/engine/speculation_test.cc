@@ -89,6 +89,24 @@ TEST(Speculation, BacksOffWhenARowCostsNearlyWhatItSaves) {
   EXPECT_LT(DraftTokensOfABatch(CostedConfig(10, false)), 10);
 }
 
+TEST(Speculation, CountsWhatARowsLogitsCost) {
+  SchedulerConfig config = CostedConfig(0.01, false);
+  config.backend.cost.seconds_per_logit_row = 10;
+  EXPECT_LT(DraftTokensOfABatch(config), 10);
+}
+
+TEST(Speculation, DraftsAreAsLongAsTheBackEndAllows) {
+  SchedulerConfig config = CostedConfig(0.01, false);
+  config.backend.max_draft_tokens = 15;
+  Simulation simulation(config);
+  simulation.Add(RepetitiveRequest());
+  simulation.RunAll();
+  const EngineCounters& counters = simulation.counters();
+  EXPECT_GT(counters.draft_tokens, 7 * counters.drafts);
+  EXPECT_LE(counters.draft_tokens, 15 * counters.drafts);
+  simulation.ExpectPlainResults();
+}
+
 TEST(Speculation, CanBeTurnedOff) {
   SchedulerConfig config = CostedConfig(0.01, false);
   config.speculation = false;

@@ -30,6 +30,13 @@ constexpr int kCoresThatFillMemory = 8;
 // A lone row has no others to share the unpacking of weights with.
 constexpr double kLoneRowSlowdown = 1.4;
 
+// What prompts may add to a step: a pause that a reader hardly notices or, on a slow machine,
+// enough rows that reading and unpacking the weights is a small part of it.
+constexpr double kMinBudgetSeconds = 0.15;
+constexpr int kMinBudgetRows = 64;
+// With its own token a sequence then has 16 rows, over which the weights are spread thin enough.
+constexpr int kMaxDraftTokens = 15;
+
 std::string Mebibytes(int64_t bytes) { return std::to_string(bytes >> 20) + " MiB"; }
 
 // "AVX-512" and "avx512" are one name.
@@ -58,11 +65,10 @@ StepCost EstimateCost(const Program& program, int64_t weight_bytes, const Machin
   }
   const double reading =
       weight_bytes / kCoreReadBytesPerSecond / std::min(machine.num_threads, kCoresThatFillMemory);
-  const double head = seconds_for(*std::get<LogitsOp>(program.ops.back()).head);
-  const double lone_row = std::max(reading, kLoneRowSlowdown * (cost.seconds_per_token + head));
-  cost.seconds_per_step = lone_row - cost.seconds_per_token;
-  // Enough rows that reading the weights is a small part of the step.
-  cost.budget_seconds = std::max(0.15, 32 * cost.seconds_per_token);
+  cost.seconds_per_logit_row = seconds_for(*std::get<LogitsOp>(program.ops.back()).head);
+  const double row = cost.seconds_per_token + cost.seconds_per_logit_row;
+  cost.seconds_per_step = std::max(reading, kLoneRowSlowdown * row) - row;
+  cost.budget_seconds = std::max(kMinBudgetSeconds, kMinBudgetRows * cost.seconds_per_token);
   return cost;
 }
 
@@ -139,6 +145,7 @@ BackendInfo ChooseLimits(const Program& program, const BackendOptions& options,
                 (machine.num_threads == 1 ? " thread, " : " threads, ") + machine.instruction_set;
   info.weight_bytes = PackedWeights::SizeBytes(WeightsInOrderOfUse(program));
   info.cost = EstimateCost(program, info.weight_bytes, machine);
+  info.max_draft_tokens = kMaxDraftTokens;
   ChooseStepLimits(options, info);
 
   const std::vector<size_t> strides = CacheLayout(program).page_strides;
