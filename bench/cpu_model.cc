@@ -213,7 +213,7 @@ class ModelBench {
   Stepper stepper_;
 };
 
-void Run(const Settings& settings, const Program& program, int threads) {
+void Run(const Settings& settings, const Program& program, int threads, double bandwidth) {
   const Timer timer(threads);
   const int context = settings.long_context;
   const BackendOptions options = {.threads = threads,
@@ -227,15 +227,28 @@ void Run(const Settings& settings, const Program& program, int threads) {
               backend->info().weight_bytes / 1e6, load_seconds);
 
   const std::set<std::string>& rows = settings.rows;
-  cpu::ThreadPool pool(threads);
   ModelBench bench(*backend, program, timer,
-                   rows.contains("bandwidth") ? MeasureReadBandwidth(pool, timer) : 0);
+                   bandwidth);
   if (rows.contains("decode")) bench.Decode(1, kShortContext, 31);
   if (rows.contains("batch")) bench.Decode(kStreams, kShortContext, 9);
   if (rows.contains("drafts")) bench.Drafts();
   if (rows.contains("prefill")) bench.Prefill(kPrompt, 3);
   if (rows.contains("long-decode")) bench.Decode(1, context, 15);
   if (rows.contains("long-prefill")) bench.Prefill(context, 1);
+}
+
+void Run(const Settings& settings) {
+  const bool wants_bandwidth = settings.rows.contains("bandwidth");
+  const bool wants_model = !wants_bandwidth || settings.rows.size() > 1;
+  const Program program = wants_model ? MakeProgram(settings) : Program();
+  for (const int threads : settings.threads) {
+    double bandwidth = 0;
+    if (wants_bandwidth) {
+      cpu::ThreadPool pool(threads);
+      bandwidth = MeasureReadBandwidth(pool, Timer(threads));
+    }
+    if (wants_model) Run(settings, program, threads, bandwidth);
+  }
 }
 
 }  // namespace
@@ -248,8 +261,7 @@ int main(int argc, char** argv) try {
     std::fprintf(stderr, "cannot use %s\n%s", argv[i], nibble::bench::kUsage);
     return 2;
   }
-  const nibble::Program program = nibble::bench::MakeProgram(settings);
-  for (const int threads : settings.threads) nibble::bench::Run(settings, program, threads);
+  nibble::bench::Run(settings);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 Point = dict[str, Any]  # An entry of `points` in the JSON of `nibble bench`.
@@ -56,17 +57,21 @@ class Server:
     binary: Path
     out: Path
     address: str
+    process_id: int
     device: str
     ready_seconds: float
     weight_gigabytes: float
 
-    def num_first_tokens(self) -> int:
-        """How many requests have had their first token so far."""
+    def metric(self, name: str) -> float:
         connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
         connection.request("GET", "/metrics")
         metrics = connection.getresponse().read().decode()
         connection.close()
-        return int(float(find(r"time_to_first_token_seconds_count\S* (\S+)", metrics)))
+        return float(find(rf"(?m)^[^#\s]*{name}\S* (\S+)", metrics))
+
+    def num_first_tokens(self) -> int:
+        """How many requests have had their first token so far."""
+        return int(self.metric("time_to_first_token_seconds_count"))
 
     def bench_command(self, name: str, **flags: object) -> list[str]:
         """Keywords are flags. The figures go to NAME.json."""
@@ -87,8 +92,14 @@ class Server:
             finish(process, log)
         points = self.points(name)
         if any(point["cut"] for point in points):
-            raise BenchmarkError(f"{name} did not end within {PATIENCE_SECONDS} s")
+            raise BenchmarkError(f"{name} did not end in the time that it was given")
         return points
+
+
+def spread(values: list[float], style: str) -> str:
+    """The median, and the range if there is one."""
+    text = f"{median(values):{style}}"
+    return f"{text} ({min(values):{style}} to {max(values):{style}})" if len(values) > 1 else text
 
 
 def find(pattern: str, text: str) -> str:
@@ -112,6 +123,7 @@ def serve(binary: Path, model: Path, flags: list[str], log: Path) -> Iterator[Se
             binary=binary,
             out=log.parent,
             address=find(r"HTTP on http://(\S+),", text),
+            process_id=process.pid,
             device=find(r"device: (.*)", text),
             ready_seconds=ready_seconds,
             weight_gigabytes=float(size) / (1000 if unit == "MB" else 1),
