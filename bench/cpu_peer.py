@@ -1,6 +1,6 @@
 """Measures nibble beside ik_llama.cpp's server on a CPU, with the same GGUF files and threads.
 
-`nibble bench` drives the two in turn, round after round, with speculation off and equal KV capacity.
+`nibble bench` drives the two in turn, for several rounds, without speculation, at one KV capacity.
 A machine's speed drifts, so each ratio is the median of the rounds' own ratios.
 """
 

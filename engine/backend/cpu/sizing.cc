@@ -27,9 +27,6 @@ constexpr double kDefaultShareOfMemory = 0.6;
 // Typical of memory; measuring it would take too long.
 constexpr double kCoreReadBytesPerSecond = 15e9;
 constexpr int kCoresThatFillMemory = 8;
-// A lone row has no others to share the unpacking of weights with.
-constexpr double kLoneRowSlowdown = 1.4;
-
 // What prompts may add to a step: a pause that a reader hardly notices or, on a slow machine,
 // enough rows that reading and unpacking the weights is a small part of it.
 constexpr double kMinBudgetSeconds = 0.15;
@@ -63,11 +60,10 @@ StepCost EstimateCost(const Program& program, int64_t weight_bytes, const Machin
           2.0 * shape.num_heads * shape.head_dim / machine.speed.plain / machine.num_threads;
     }
   }
-  const double reading =
+  // A few rows hardly overlap their arithmetic with the reading, so the two add up.
+  cost.seconds_per_step =
       weight_bytes / kCoreReadBytesPerSecond / std::min(machine.num_threads, kCoresThatFillMemory);
   cost.seconds_per_logit_row = seconds_for(*std::get<LogitsOp>(program.ops.back()).head);
-  const double row = cost.seconds_per_token + cost.seconds_per_logit_row;
-  cost.seconds_per_step = std::max(reading, kLoneRowSlowdown * row) - row;
   cost.budget_seconds = std::max(kMinBudgetSeconds, kMinBudgetRows * cost.seconds_per_token);
   return cost;
 }
