@@ -24,3 +24,6 @@ if(NIBBLE_CUDA)
   target_link_libraries(engine_backend PRIVATE backend_cuda)
   target_compile_definitions(engine_backend PRIVATE NIBBLE_WITH_CUDA)
 endif()
+
+nibble_library(engine_quantize FOLDERS quantize evaluate
+  USES engine_checkpoint engine_tokenizer engine_backend)
