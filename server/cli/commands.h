@@ -9,6 +9,8 @@ namespace nibble {
 void AddServeCommand(CLI::App& program);
 void AddDownloadCommand(CLI::App& program);
 void AddInspectCommand(CLI::App& program);
+void AddQuantizeCommand(CLI::App& program);
+void AddPerplexityCommand(CLI::App& program);
 void AddBenchCommand(CLI::App& program);
 
 }  // namespace nibble

@@ -43,6 +43,8 @@ int RunProgram(int argc, char** argv) {
   nibble::AddServeCommand(program);
   nibble::AddDownloadCommand(program);
   nibble::AddInspectCommand(program);
+  nibble::AddQuantizeCommand(program);
+  nibble::AddPerplexityCommand(program);
   nibble::AddBenchCommand(program);
   try {
     program.parse(argc, argv);

@@ -74,6 +74,30 @@ void AddNetworkFlags(CLI::App& command, ServeFlags& flags) {
             "Seconds that open requests get to finish after SIGTERM or SIGINT");
 }
 
+void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {
+  command.option_defaults()->group("Scheduling");
+  AddNumber(command, "--max-num-seqs", flags.backend.max_sequences, 1, 1 << 16,
+            "Requests that run at once; by default, chosen for the device");
+  AddNumber(command, "--max-num-batched-tokens", flags.backend.max_step_tokens, 1, 1 << 20,
+            "Tokens in a step; by default, chosen for the device");
+  AddNumber(command, "--max-queued-requests", flags.engine.max_queued_requests, 0, kMaxCount,
+            "Requests that may wait beyond --max-num-seqs; more get a 429");
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
+                   flags.engine.prefix_caching,
+                   "Reuse the pages of equal prefixes (on by default)");
+  command.add_flag("--speculation,!--no-speculation", flags.engine.speculation,
+                   "Guess repeated text ahead, with unchanged results (on by default)");
+}
+
+}  // namespace
+
+void AddQuantizationFlag(CLI::App& command, Quantization& quantization) {
+  AddChoice(
+      command, "--quantization", quantization,
+      {{"none", Quantization::kNone}, {"int4", Quantization::kInt4}, {"int8", Quantization::kInt8}},
+      "Quantize 16-bit weights while loading");
+}
+
 void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
   command.option_defaults()->group("Device");
   AddChoice(command, "--device", backend.device,
@@ -103,30 +127,6 @@ void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
       .add_option("--cpu-kernels", backend.cpu_kernels,
                   "avx512, avx2, neon or portable; by default, the best that the CPU has")
       ->type_name("WORD");
-}
-
-void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {
-  command.option_defaults()->group("Scheduling");
-  AddNumber(command, "--max-num-seqs", flags.backend.max_sequences, 1, 1 << 16,
-            "Requests that run at once; by default, chosen for the device");
-  AddNumber(command, "--max-num-batched-tokens", flags.backend.max_step_tokens, 1, 1 << 20,
-            "Tokens in a step; by default, chosen for the device");
-  AddNumber(command, "--max-queued-requests", flags.engine.max_queued_requests, 0, kMaxCount,
-            "Requests that may wait beyond --max-num-seqs; more get a 429");
-  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
-                   flags.engine.prefix_caching,
-                   "Reuse the pages of equal prefixes (on by default)");
-  command.add_flag("--speculation,!--no-speculation", flags.engine.speculation,
-                   "Guess repeated text ahead, with unchanged results (on by default)");
-}
-
-}  // namespace
-
-void AddQuantizationFlag(CLI::App& command, Quantization& quantization) {
-  AddChoice(
-      command, "--quantization", quantization,
-      {{"none", Quantization::kNone}, {"int4", Quantization::kInt4}, {"int8", Quantization::kInt8}},
-      "Quantize 16-bit weights while loading");
 }
 
 void AddServeFlags(CLI::App& command, ServeFlags& flags) {

@@ -32,6 +32,7 @@ struct ServeFlags {
 
 // The second argument of each must outlive `command`.
 void AddQuantizationFlag(CLI::App& command, Quantization& quantization);
+void AddDeviceFlags(CLI::App& command, BackendOptions& backend);
 void AddServeFlags(CLI::App& command, ServeFlags& flags);
 
 // After parsing: fills what the command line left out from the environment, then from the file.
