@@ -18,8 +18,7 @@ class BenchLayers {
   // Together nine times the size of L2, so the weights are always cold.
   static constexpr int kCopies = 4;
 
-  BenchLayers(const Queue& queue, int group_size) : queue_(queue) {
-    const WeightFormat format = {4, group_size, true, DType::kBF16};
+  BenchLayers(const Queue& queue, const WeightFormat& format) : queue_(queue) {
     const int shapes[kLinears][2] = {
         {6144, kHidden}, {kHidden, kHidden}, {2 * kMlp, kHidden}, {kHidden, kMlp}};
     for (int i = 0; i < kLinears; ++i) {

@@ -39,7 +39,7 @@ void CheckLinear(const Queue& queue, const BenchLayers& layers, int linear, int 
 }
 
 void TimeLinears(const Queue& queue, int group_size) {
-  const BenchLayers layers(queue, group_size);
+  const BenchLayers layers(queue, {4, group_size, true, DType::kBF16});
   double weights = 0;
   double bytes = 0;
   for (int i = 0; i < BenchLayers::kLinears; ++i) {
@@ -48,7 +48,7 @@ void TimeLinears(const Queue& queue, int group_size) {
   }
   std::printf("One layer's linears, int4 in groups of %d\n%6s %9s %9s\n", group_size, "rows", "us",
               "of limit");
-  for (const int rows : {1, 4, 8, 16, 32, 64, 128, 256, 512, 2048}) {
+  for (const int rows : {1, 4, 8, 12, 16, 32, 64, 128, 256, 512, 2048}) {
     for (int i = 0; i < BenchLayers::kLinears; ++i) CheckLinear(queue, layers, i, rows);
     const double time = layers.Microseconds(rows);
     const double limit =

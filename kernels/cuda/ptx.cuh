@@ -153,6 +153,13 @@ __device__ inline void BulkCopyStreaming(uint32_t to, const void* from, uint32_t
       : "memory");
 }
 
+__device__ inline void PrefetchToL2(const void* from, uint32_t bytes) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy; }" ::"l"(from),
+      "r"(bytes));
+}
+
 // ---- Clusters of sm_90. ----
 
 __device__ inline void ClusterArrive() {
@@ -178,13 +185,13 @@ __device__ inline uint32_t PeerAddress(uint32_t address, int rank) {
   return peer;
 }
 
-// Stores into another block's shared memory, and counts the 16 bytes on its barrier.
-__device__ inline void SendToPeer(uint32_t peer_address, const float4& value,
+// Stores into another block's shared memory, and counts the 8 bytes on its barrier.
+__device__ inline void SendToPeer(uint32_t peer_address, const float2& value,
                                   uint32_t peer_barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, "
-      "[%5];" ::"r"(peer_address),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_barrier)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1,%2}, [%3];" ::
+          "r"(peer_address),
+      "f"(value.x), "f"(value.y), "r"(peer_barrier)
       : "memory");
 }
 

@@ -16,26 +16,41 @@ __device__ Octet ReadWeights(const PackedMatrix& matrix, unsigned row, unsigned 
   const uint8_t* block = matrix.data + matrix.BlockOffset(row / kTileRows, col / kBlockCols);
   row %= kTileRows;
   col %= kBlockCols;
-  uint32_t words[8];
+  const auto bits_at = [&](unsigned bit, int count) {
+    return reinterpret_cast<const uint32_t*>(block)[bit / 32] >> bit % 32 & ((1 << count) - 1);
+  };
+  int values[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const unsigned bit = layout.BitOffset(row, col + i);
-    words[i] = reinterpret_cast<const uint32_t*>(block)[bit / 32] >> bit % 32;
+  for (int i = 0; i < 8; ++i) values[i] = bits_at(layout.BitOffset(row, col + i), layout.LowBits());
+  if (layout.bits > layout.LowBits()) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      values[i] |= bits_at(layout.HighBitOffset(row, col + i), layout.bits - 4) << 4;
   }
+  const bool plain = layout.scaling == Scaling::kPlain;
   float scale = 0;
-  int zero = 0;
-  if (layout.groups != 0) {
-    const unsigned group = layout.GroupIndex(row, col * layout.groups / kBlockCols);
-    scale = reinterpret_cast<const T*>(block + layout.ScalesOffset())[group];
-    zero = block[layout.ZerosOffset() + group];
+  float offset = 0;
+  int zero = layout.MiddleLevel();
+  if (!plain) {
+    const unsigned group = layout.GroupIndex(row, col * layout.NumGroups() / kBlockCols);
+    const T* factors = reinterpret_cast<const T*>(block + layout.FactorsOffset());
+    scale = factors[group];
+    if (layout.scaling == Scaling::kOffsets) offset = factors[group + 2];
+    if (layout.HasZeros()) zero = block[layout.ZerosOffset() + group];
   }
   Octet weights;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int value = words[i] & ((1 << layout.bits) - 1);
-    weights[i] = layout.groups != 0 ? scale * (value - zero) : UnpackPair<T>(value).x;
-  }
+  for (int i = 0; i < 8; ++i)
+    weights[i] = plain ? UnpackPair<T>(values[i]).x : scale * (values[i] - zero) + offset;
   return weights;
+}
+
+// Stores eight columns of the residual, and returns their squares for the norm that they start.
+template <typename T>
+__device__ float StoreResidual(const ResidualOutput& out, int row, int col, const Octet& values) {
+  (values * Octet::Load(out.norm.gain + col)).StoreAs(AddressIn<T>(out.norm.scaled, row, col));
+  values.Store(out.residual + static_cast<size_t>(row) * out.norm.scaled.cols + col);
+  return values.SumOfSquares();
 }
 
 template <typename T>
@@ -51,11 +66,7 @@ __global__ void __launch_bounds__(kRowThreads) EmbedKernel(const EmbedParams p) 
   }
   float squares = 0;
   for (int col = threadIdx.x * 8; col < p.table.cols; col += kRowThreads * 8) {
-    const Octet gain = Octet::Load(norm.gain + col);
-    const Octet values = ReadWeights<T>(p.table, token, col);
-    values.Store(p.out.residual + static_cast<size_t>(row) * p.table.cols + col);
-    (values * gain).StoreAs(AddressIn<T>(norm.scaled, row, col));
-    squares += values.SumOfSquares();
+    squares += StoreResidual<T>(p.out, row, col, ReadWeights<T>(p.table, token, col) * p.scale);
   }
   squares = SumOverLanes(squares, kWarpSize);
   __syncthreads();
@@ -63,11 +74,64 @@ __global__ void __launch_bounds__(kRowThreads) EmbedKernel(const EmbedParams p) 
 }
 
 __global__ void TurnKernel(const TurnParams p) {
-  float2 turn;
-  sincosf(p.positions[blockIdx.x] * p.frequencies[threadIdx.x], &turn.y, &turn.x);
+  float2 turn = {1, 0};
+  if (threadIdx.x < p.num_frequencies) {
+    sincosf(p.positions[blockIdx.x] * p.frequencies[threadIdx.x], &turn.y, &turn.x);
+    turn = {turn.x * p.amplitude, turn.y * p.amplitude};
+  }
   AwaitPredecessor();
   AdmitSuccessor();
-  p.turns[blockIdx.x * p.num_frequencies + threadIdx.x] = turn;
+  p.turns[blockIdx.x * blockDim.x + threadIdx.x] = turn;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kRowThreads) AddNormalizedKernel(const AddNormalizedParams p) {
+  constexpr int kWarps = kRowThreads / kWarpSize;
+  __shared__ float warp_squares[kWarps];
+  const int row = blockIdx.x;
+  const int cols = p.out.norm.scaled.cols;
+  const float* sums = p.sums + static_cast<size_t>(row) * cols;
+  const float* residual = p.out.residual + static_cast<size_t>(row) * cols;
+  AdmitSuccessor();
+  AwaitPredecessor();
+  float squares = 0;
+  for (int col = threadIdx.x * 8; col < cols; col += kRowThreads * 8)
+    squares += Octet::Load(sums + col).SumOfSquares();
+  squares = SumOverLanes(squares, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) warp_squares[threadIdx.x / kWarpSize] = squares;
+  __syncthreads();
+  const float factor =
+      rsqrtf(SumOverLanes(warp_squares[threadIdx.x % kWarps], kWarps) / cols + p.epsilon);
+
+  squares = 0;
+  for (int col = threadIdx.x * 8; col < cols; col += kRowThreads * 8) {
+    const Octet addend = Octet::Load(sums + col) * factor * Octet::Load(p.gain + col);
+    squares += StoreResidual<T>(p.out, row, col, Octet::Load(residual + col) + addend);
+  }
+  squares = SumOverLanes(squares, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) AddSquares(p.out.norm, row, squares);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kRowThreads) GateKernel(const GateParams p) {
+  const int row = blockIdx.x;
+  const int col = blockIdx.y * kRowThreads + threadIdx.x;
+  const int cols = p.out.out.cols;
+  AdmitSuccessor();
+  AwaitPredecessor();
+  if (col >= cols) return;
+  const float* gate = p.sums + static_cast<size_t>(row) * 2 * cols + col;
+  *AddressIn<T>(p.out.out, row, col) = T(Activate(p.out.activation, gate[0]) * gate[cols]);
+}
+
+__global__ void __launch_bounds__(kRowThreads) ReorderKernel(const ReorderParams p) {
+  const int row = blockIdx.x;
+  const int col = blockIdx.y * kRowThreads + threadIdx.x;
+  const int from = p.order[min(col, p.out.cols - 1)];
+  AdmitSuccessor();
+  AwaitPredecessor();
+  if (col < p.out.cols)
+    *AddressIn<uint16_t>(p.out, row, col) = *AddressIn<uint16_t>(p.in, row, from);
 }
 
 // A warp takes one head of one row, a lane eight of its dims.
@@ -122,7 +186,26 @@ void Embed(const Queue& queue, const EmbedParams& params) {
 }
 
 void ComputeTurns(const Queue& queue, const TurnParams& params) {
-  Launch(queue, TurnKernel, {dim3(params.num_rows), params.num_frequencies}, params);
+  Launch(queue, TurnKernel, {dim3(params.num_rows), params.num_frequencies + params.num_still},
+         params);
+}
+
+void AddNormalized(const Queue& queue, const AddNormalizedParams& params) {
+  WithType(params.type, [&]<typename T>(T) {
+    Launch(queue, AddNormalizedKernel<T>, {dim3(params.num_rows), kRowThreads}, params);
+  });
+}
+
+void Gate(const Queue& queue, const GateParams& params) {
+  const dim3 blocks(params.num_rows, (params.out.out.cols - 1) / kRowThreads + 1);
+  WithType(params.type, [&]<typename T>(T) {
+    Launch(queue, GateKernel<T>, {blocks, kRowThreads}, params);
+  });
+}
+
+void ReorderColumns(const Queue& queue, const ReorderParams& params) {
+  const dim3 blocks(params.num_rows, (params.out.cols - 1) / kRowThreads + 1);
+  Launch(queue, ReorderKernel, {blocks, kRowThreads}, params);
 }
 
 void NormalizeHeads(const Queue& queue, const HeadNormParams& params) {

@@ -82,14 +82,17 @@ struct LinearCase {
 class LinearTest : public GpuTest, public testing::WithParamInterface<DType> {};
 
 TEST_P(LinearTest, EveryFormatAtEveryHeight) {
-  const std::pair<WeightFormat, int> formats_and_inputs[] = {{kInt4Wide, 640},
-                                                             {{4, 32, true, DType::kF16}, 608},
-                                                             {{4, 64, false, DType::kF16}, 576},
-                                                             {{4, 416, false, DType::kF32}, 416},
-                                                             {{8, 32, false, DType::kF16}, 352},
-                                                             {{8, 128, true, DType::kBF16}, 384},
-                                                             {{0, 0, false, DType::kBF16}, 328},
-                                                             {{0, 0, false, DType::kF32}, 72}};
+  std::vector<std::pair<WeightFormat, int>> formats_and_inputs = {
+      {kInt4Wide, 640},
+      {{4, 32, true, DType::kF16}, 608},
+      {{4, 64, false, DType::kF16}, 576},
+      {{4, 416, false, DType::kF32}, 416},
+      {{8, 32, false, DType::kF16}, 352},
+      {{8, 128, true, DType::kBF16}, 384},
+      {{0, 0, false, DType::kBF16}, 328},
+      {{0, 0, false, DType::kF32}, 72}};
+  for (const WeightFormat& format : test::kGgufFormats)
+    formats_and_inputs.emplace_back(format, format.two_level ? 512 : 416);
   for (const auto& [format, inputs] : formats_and_inputs) {
     SCOPED_TRACE(test::FormatName(format));
     LinearCase layer(GetParam(), format, 321, inputs, 300, /*normed=*/true);
@@ -107,15 +110,14 @@ TEST_P(LinearTest, EveryHopperTiling) {
   if (queue.arch != Arch::kHopper) GTEST_SKIP() << "not a Hopper GPU";
   for (const WeightFormat& format : {kInt4Wide, WeightFormat{4, 32, true}, WeightFormat{}}) {
     LinearCase layer(GetParam(), format, 328, 1408, 270, true);
-    for (const int tokens : {1, 5, 8, 11, 16, 32, 64, 128, 256}) {
-      const bool few = tokens <= kMaxFewRows;
+    for (const int tokens : {1, 5, 8, 16, 32, 64, 128, 256}) {
+      const bool few = tokens <= MaxFewRows(layer.params.weights.layout);
       if (!few && !HasManyRowsKernel(layer.params.weights.layout.bits, tokens)) continue;
-      for (int tiles = 1; tiles <= (tokens == 256 ? 2 : 4); ++tiles) {
+      for (int tiles = 1; tiles <= (few || tokens == 256 ? 2 : 4); ++tiles) {
         for (const int splits : {1, 2, 3, 8}) {
-          const LinearTiling tiling = {tokens, tiles, splits, 2};
-          if (few && tiles != kFewRowsTiles) continue;
+          const LinearTiling tiling = {tokens, tiles, splits, 2, splits % 3};
           if (HopperSharedBytes(layer.params.weights.layout, tiling) > kHopperSharedBytes) continue;
-          layer.CheckFloats(queue, few ? tokens : tokens + 3, tiling);
+          layer.CheckFloats(queue, tokens <= 8 ? tokens : (few ? tokens - 3 : tokens + 3), tiling);
         }
       }
     }
@@ -124,8 +126,8 @@ TEST_P(LinearTest, EveryHopperTiling) {
 
 TEST_P(LinearTest, ResidualOutputStartsTheNextNorm) {
   constexpr int kWidth = 328;
-  for (const int rows : {1, 6, 15, 19, 270}) {
-    LinearCase layer(GetParam(), kInt4Wide, kWidth, 512, rows, false);
+  for (const int rows : {1, 6, 15, 29, 270}) {
+    LinearCase layer(GetParam(), kInt4Wide, kWidth, rows < 30 ? 2560 : 512, rows, false);
     const std::vector<float> before = layer.random.Normals(layer.sums.size());
     const std::vector<float> gain = layer.random.Normals(kWidth);
     std::vector<float> after = before;
@@ -154,8 +156,10 @@ TEST_P(LinearTest, ResidualOutputStartsTheNextNorm) {
 }
 
 TEST_P(LinearTest, GatedOutput) {
-  for (const int rows : {3, 12, 140}) {
-    LinearCase layer(GetParam(), kInt4Wide, 400, 256, rows, true);
+  // The longer inputs are split among blocks.
+  for (const auto& [rows, inputs] :
+       {std::pair{3, 256}, {12, 256}, {27, 256}, {12, 1536}, {140, 256}}) {
+    LinearCase layer(GetParam(), kInt4Wide, 400, inputs, rows, true);
     std::vector<float> halves[2];
     for (size_t i = 0; i < layer.sums.size(); ++i) halves[i % 2].push_back(layer.sums[i]);
     for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
@@ -262,10 +266,11 @@ TEST_P(LinearTest, NormalizeHeads) {
 }
 
 TEST_P(LinearTest, EmbedThenKeepRows) {
-  constexpr int kWidth = 384;
+  constexpr int kWidth = 512;
   const Queue queue = Queues()[0];
-  for (const WeightFormat& format :
-       {kInt4Wide, WeightFormat{4, 32, true}, WeightFormat{8, 32}, WeightFormat{}}) {
+  std::vector<WeightFormat> formats = {kInt4Wide, {4, 32, true}, {8, 32}, {}};
+  formats.insert(formats.end(), std::begin(test::kGgufFormats), std::end(test::kGgufFormats));
+  for (const WeightFormat& format : formats) {
     const test::RandomWeights table(100, kWidth, format, 3);
     Operands device(GetParam());
     const std::vector<float> gain = test::Random(2).Normals(kWidth);

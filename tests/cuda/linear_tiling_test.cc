@@ -1,7 +1,7 @@
 // Tilings are chosen by arithmetic alone, so these tests need no GPU.
 #include <gtest/gtest.h>
 
-#include <set>
+#include <vector>
 
 #include "kernels/cuda/linear/kernels.h"
 #include "tests/support/random.h"
@@ -9,12 +9,16 @@
 namespace nibble::cuda {
 namespace {
 
+constexpr BlockLayout kLayouts[] = {
+    {4, Scaling::kWide}, {4, Scaling::kZeros}, {4, Scaling::kOffsets}, {5, Scaling::kOffsets},
+    {6, Scaling::kFine}, {8, Scaling::kZeros}, {16, Scaling::kPlain}};
+
 TEST(LinearTilingTest, EveryChoiceFitsItsKernel) {
-  const BlockLayout layouts[] = {{4, 1}, {4, 4}, {8, 4}, {16, 0}};
   test::Random random(11);
   for (int trial = 0; trial < 20000; ++trial) {
     const auto spread = [&](int bits) { return random.Int(1, 1 + (2 << random.Int(0, bits))); };
-    const PackedMatrix weights = {nullptr, 8 * spread(15), 8 * spread(12), layouts[trial % 4]};
+    const PackedMatrix weights = {nullptr, 8 * spread(15), 8 * spread(12),
+                                  kLayouts[trial % std::size(kLayouts)]};
     const int rows = spread(13);
     const int num_sms = random.Int(16, 150);
     SCOPED_TRACE(trial);
@@ -24,7 +28,9 @@ TEST(LinearTilingTest, EveryChoiceFitsItsKernel) {
     ASSERT_TRUE(hopper.stages >= 2 && hopper.stages <= kMaxHopperStages);
     ASSERT_TRUE(hopper.splits >= 1 && hopper.splits <= std::min(8, weights.BlocksPerTile()));
     if (hopper.tokens <= kMaxFewRows) {
-      ASSERT_TRUE(hopper.tokens == rows && hopper.tiles == kFewRowsTiles);
+      ASSERT_TRUE(rows <= 8 ? hopper.tokens == rows : hopper.tokens % 16 == 0);
+      ASSERT_TRUE(rows <= hopper.tokens && hopper.tokens <= MaxFewRows(weights.layout));
+      ASSERT_TRUE(hopper.tiles == 1 || hopper.tiles == 2);
     } else {
       ASSERT_TRUE(HasManyRowsKernel(weights.layout.bits, hopper.tokens));
       ASSERT_TRUE(hopper.tiles == 1 || hopper.tiles == 2 ||
@@ -40,20 +46,32 @@ TEST(LinearTilingTest, EveryChoiceFitsItsKernel) {
   }
 }
 
-TEST(BlockLayoutTest, GivesEachWeightAndGroupItsOwnPlace) {
-  for (const BlockLayout layout : {BlockLayout{4, 1}, {4, 4}, {8, 4}, {16, 0}}) {
-    std::set<unsigned> places;
-    std::set<unsigned> groups;
-    for (int row = 0; row < kTileRows; ++row) {
-      for (int col = 0; col < kBlockCols; ++col)
-        places.insert(layout.BitOffset(row, col) / layout.bits);
-      for (int group = 0; group < layout.groups; ++group)
-        groups.insert(layout.GroupIndex(row, group));
+// For each bit of a block, how many weights, factors and zero points lie there.
+std::vector<int> CountUses(const BlockLayout& layout) {
+  std::vector<int> uses(layout.Bytes() * 8);
+  const auto use = [&](unsigned first, int bits) {
+    for (int i = 0; i < bits; ++i) ++uses.at(first + i);
+  };
+  for (int row = 0; row < kTileRows; ++row) {
+    for (int col = 0; col < kBlockCols; ++col) {
+      use(layout.BitOffset(row, col), layout.LowBits());
+      use(layout.HighBitOffset(row, col), layout.bits - layout.LowBits());
     }
-    EXPECT_EQ(places.size(), kTileRows * kBlockCols);
-    EXPECT_EQ(*places.rbegin(), places.size() - 1);
-    EXPECT_EQ(groups.size(), kTileRows * layout.groups);
-    EXPECT_TRUE(groups.empty() || *groups.rbegin() == groups.size() - 1);
+    for (int group = 0; group < layout.NumGroups(); ++group) {
+      const unsigned index = layout.GroupIndex(row, group);
+      const unsigned scale = layout.FactorsOffset() * 8 + index * 16;
+      use(scale, 16);
+      if (layout.scaling == Scaling::kOffsets) use(scale + 32, 16);
+      if (layout.HasZeros()) use((layout.ZerosOffset() + index) * 8, 8);
+    }
+  }
+  return uses;
+}
+
+TEST(BlockLayoutTest, UsesEveryBitOnce) {
+  for (const BlockLayout& layout : kLayouts) {
+    const std::vector<int> uses = CountUses(layout);
+    EXPECT_EQ(std::count(uses.begin(), uses.end(), 1), uses.size()) << layout.bits << " bits";
     EXPECT_EQ(layout.Bytes() % 16, 0) << "bulk copies move multiples of 16 bytes";
   }
 }

@@ -10,29 +10,20 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr size_t RoundUpTo(size_t multiple, size_t value) {
-  return (value + multiple - 1) / multiple * multiple;
-}
+// Keys of the buffers that hold no value of the program.
+constexpr int kSumsBuffer = -1;
+constexpr int kReorderedBuffer = -2;  // Less the width: its padding must stay zero.
 
-std::vector<float> InRotaryOrder(const std::vector<float>& gain) {
+std::vector<float> InRotaryOrder(const std::vector<float>& gain, const RotaryTable& rotary) {
   std::vector<float> ordered(gain.size());
   for (int dim = 0; dim < std::ssize(gain); ++dim)
-    ordered[dim] = gain[RotarySourceDim(dim, gain.size())];
+    ordered[dim] = gain[RotarySourceDim(dim, rotary)];
   return ordered;
 }
 
-constexpr size_t kLargeBytes = 16 << 20;
-
-void CheckRoom(size_t bytes) {
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for free memory");
-  if (bytes <= free_bytes) return;
-  throw Error(ErrorKind::kUnavailable,
-              "the model needs " + std::to_string(bytes >> 20) + " MiB more and the GPU has " +
-                  std::to_string(free_bytes >> 20) +
-                  " MiB free; try --quantization int4, a lower --max-num-seqs or "
-                  "--max-num-batched-tokens, or --device cpu");
+// For an output that is the same in every step.
+auto Always(const LinearOutput& out) {
+  return [out](const StepInputs& /*step*/) { return out; };
 }
 
 void CheckWidths(const Program& program) {
@@ -45,26 +36,15 @@ void CheckWidths(const Program& program) {
 
 }  // namespace
 
-template <typename T>
-T* DeviceModel::Allocate(size_t count) {
-  if (count * sizeof(T) >= kLargeBytes) CheckRoom(count * sizeof(T));
-  return reinterpret_cast<T*>(
-      allocations_.emplace_back(MakeDeviceArray<uint8_t>(count * sizeof(T))).get());
-}
-
-template <typename T>
-T* DeviceModel::BufferFor(ValueId value, size_t size) {
-  void*& buffer = buffers_[{value, size * sizeof(T)}];
-  if (buffer == nullptr) buffer = Allocate<T>(size);
-  return static_cast<T*>(buffer);
-}
-
-const float* DeviceModel::Constant(const std::vector<float>& values) {
-  if (values.empty()) return nullptr;
-  auto* device = Allocate<float>(values.size());
-  Check(cudaMemcpy(device, values.data(), values.size() * sizeof(float), cudaMemcpyHostToDevice),
-        "copying a constant");
-  return device;
+template <typename Params>
+void DeviceModel::AddLaunch(void (*kernel)(const Queue&, const Params&), Params params,
+                            std::type_identity_t<Completion<Params>> complete) {
+  launches_.emplace_back([this, kernel, params, complete = std::move(complete),
+                          narrowed = narrowed_](const StepInputs& step) mutable {
+    params.num_rows = narrowed ? step.num_logit_rows : step.shape.num_rows;
+    if (complete) complete(params, step);
+    if (params.num_rows > 0) kernel(queue_, params);
+  });
 }
 
 DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type, bool fp8_cache,
@@ -77,12 +57,13 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
       max_logit_rows_(limits.max_logit_rows) {
   CheckWidths(program);
   const std::vector<Stage> stages = FuseStages(program);
-  square_sums_ = Allocate<SquareSum>(stages.size() * max_rows_);  // A stage has at most one norm.
+  square_sums_ =
+      memory_.Allocate<SquareSum>(stages.size() * max_rows_);  // A stage has at most one norm.
   linear_workspace_ = {
-      Allocate<float>(size_t{LinearWorkspace::kMaxBlocks} * LinearWorkspace::kSumsPerBlock),
-      Allocate<int>(LinearWorkspace::kMaxBlocks)};
-  attention_workspace_ = Allocate<uint8_t>(DecodeWorkspaceBytes(queue));
-  sampled_tokens_ = Allocate<int32_t>(max_logit_rows_);
+      memory_.Allocate<float>(size_t{LinearWorkspace::kMaxBlocks} * LinearWorkspace::kSumsPerBlock),
+      memory_.Allocate<int>(LinearWorkspace::kMaxBlocks)};
+  attention_workspace_ = memory_.Allocate<uint8_t>(DecodeWorkspaceBytes(queue));
+  sampled_tokens_ = memory_.Allocate<int32_t>(max_logit_rows_);
   const AttentionStage* last_attention = nullptr;
   for (const Stage& stage : stages) {
     if (const auto* attention = std::get_if<AttentionStage>(&stage)) last_attention = attention;
@@ -93,7 +74,7 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
     if (attention != nullptr && attention == last_attention)
       LowerNarrowing(attention->attention->out);
   }
-  LoadWeights(num_threads);
+  weight_bytes_ = memory_.LoadWeights(num_threads);
   joined_.clear();
   program_ = nullptr;
 }
@@ -105,7 +86,7 @@ size_t DeviceModel::PageBytes() const {
 }
 
 void DeviceModel::AllocateCache(int num_pages) {
-  auto* next = Allocate<uint8_t>(PageBytes() * num_pages);
+  auto* next = memory_.Allocate<uint8_t>(PageBytes() * num_pages);
   for (KvCache& cache : caches_) {
     cache.data = next;
     next += cache.PageBytes() * num_pages;
@@ -119,11 +100,17 @@ void DeviceModel::Enqueue(const StepInputs& step) const {
 void DeviceModel::Lower(const EmbedStage& stage) {
   for (int table = 0; table < std::ssize(program_->rotary_tables); ++table)
     turns_[table] = LowerTurns(table);
-  const PackedMatrix* table = &MatrixFor(*stage.embed->table);
-  launches_.emplace_back([this, table, out = LowerNorm(*stage.norm)](const StepInputs& step) {
-    Embed(queue_,
-          {*table, step.shape.num_rows, step.tokens, sampled_tokens_, out, num_norms_, max_rows_});
-  });
+  const PackedMatrix* table = &memory_.MatrixFor(*stage.embed->table, type_);
+  AddLaunch(Embed,
+            {.sampled = sampled_tokens_,
+             .out = LowerNorm(*stage.norm),
+             .norm_stride = max_rows_,
+             .scale = stage.embed->scale},
+            [this, table](auto& params, const StepInputs& step) {
+              params.table = *table;
+              params.tokens = step.tokens;
+              params.num_norms = num_norms_;
+            });
 }
 
 void DeviceModel::Lower(const AttentionStage& stage) {
@@ -131,7 +118,7 @@ void DeviceModel::Lower(const AttentionStage& stage) {
   CheckAttentionShape(op.shape);
   const KvCache* cache =
       &caches_.emplace_back(KvCache{nullptr, op.shape.num_kv_heads, op.shape.head_dim, fp8_cache_});
-  void* queries = BufferFor<uint16_t>(
+  void* queries = memory_.BufferFor<uint16_t>(
       op.queries, static_cast<size_t>(max_rows_) * program_->value_widths[op.queries]);
   LowerProjection(stage, *cache, queries);
 
@@ -158,57 +145,65 @@ void DeviceModel::Lower(const AttentionStage& stage) {
 // The linear kernel turns and stores the heads itself, unless they are normalized first.
 void DeviceModel::LowerProjection(const AttentionStage& stage, const KvCache& cache,
                                   void* queries) {
-  const JoinedLinear& joined = joined_.emplace_back(stage);
-  const PackedMatrix* weights = &MatrixFor(joined);
-  LinearParams linear = ReadBy(stage.queries->in, joined.Bias());
-  const auto destination = [&cache, queries, num_heads = stage.attention->shape.num_heads,
+  const AttentionShape& shape = stage.attention->shape;
+  const RotaryTable& rotary = program_->rotary_tables[stage.rotary->table];
+  const auto destination = [&cache, queries, num_heads = shape.num_heads,
                             group = stage.attention->cache_group,
                             turns = turns_.at(stage.rotary->table)](const StepInputs& step) {
     return AttentionInput{queries, num_heads, cache, step.groups[group].slots, turns};
   };
-  if (stage.query_norm == nullptr) {
-    launches_.emplace_back([this, linear, weights, destination](const StepInputs& step) mutable {
-      linear.out = destination(step);
-      LaunchLinear(linear, *weights, step.shape.num_rows);
+  const std::vector<const JoinedLinear*> layers =
+      Join({{stage.queries, &rotary}, {stage.keys, &rotary}, {stage.values}});
+  if (stage.query_norm != nullptr) {
+    const HeadNormParams norm = {
+        .sums = AddFloatLinears(stage.queries->in, layers),
+        .query_gain = memory_.Constant(InRotaryOrder(stage.query_norm->gain, rotary)),
+        .key_gain = memory_.Constant(InRotaryOrder(stage.key_norm->gain, rotary)),
+        .epsilon = stage.query_norm->epsilon,
+        .type = type_};
+    return AddLaunch(NormalizeHeads, norm, [destination](auto& params, const StepInputs& step) {
+      params.out = destination(step);
     });
-    return;
   }
-
-  auto* sums = BufferFor<float>(stage.queries->out, static_cast<size_t>(max_rows_) * joined.rows());
-  linear.out = FloatOutput{sums, joined.rows()};
-  AddLinear(*weights, linear);
-  HeadNormParams norm = {.sums = sums,
-                         .query_gain = Constant(InRotaryOrder(stage.query_norm->gain)),
-                         .key_gain = Constant(InRotaryOrder(stage.key_norm->gain)),
-                         .epsilon = stage.query_norm->epsilon,
-                         .type = type_};
-  launches_.emplace_back([this, norm, destination](const StepInputs& step) mutable {
-    norm.num_rows = step.shape.num_rows;
-    norm.out = destination(step);
-    NormalizeHeads(queue_, norm);
-  });
+  int first_head = 0;
+  for (const JoinedLinear* layer : layers) {
+    AddLinear(stage.queries->in, *layer, layer->Bias(),
+              [destination, first_head](const StepInputs& step) {
+                AttentionInput out = destination(step);
+                out.first_head = first_head;
+                return out;
+              });
+    first_head += layer->rows() / shape.head_dim;
+  }
 }
 
 void DeviceModel::Lower(const ResidualStage& stage) {
-  LinearParams linear = ReadBy(stage.linear->in, stage.linear->bias);
-  linear.out = LowerNorm(*stage.norm);
-  AddLinear(MatrixFor(*stage.linear->weights), linear);
+  const LinearOp& op = *stage.linear;
+  if (stage.addend_norm == nullptr)
+    return AddLinear(op.in, *op.weights, op.bias, Always(LowerNorm(*stage.norm)));
+  AddLaunch(AddNormalized, {.sums = AddFloatLinears(op.in, Join({{&op}})),
+                            .gain = memory_.Constant(stage.addend_norm->gain),
+                            .epsilon = stage.addend_norm->epsilon,
+                            .type = type_,
+                            .out = LowerNorm(*stage.norm)});
 }
 
 void DeviceModel::Lower(const GatedStage& stage) {
-  const JoinedLinear& joined = joined_.emplace_back(stage);
-  LinearParams linear = ReadBy(stage.gate->in, joined.Bias());
-  linear.out = GatedOutput{WritePlain(stage.activation->out), stage.activation->activation};
-  AddLinear(MatrixFor(joined), linear);
+  const std::vector<JoinedLinear::Part> parts = {{stage.gate}, {stage.up}};
+  const GatedOutput out = {WritePlain(stage.activation->out), stage.activation->activation};
+  if (CanJoin(*stage.gate, *stage.up)) {
+    const JoinedLinear& joined = joined_.emplace_back(parts, JoinedLinear::Order::kAlternating);
+    return AddLinear(stage.gate->in, joined, joined.Bias(), Always(out));
+  }
+  AddLaunch(Gate,
+            {.sums = AddFloatLinears(stage.gate->in, Join(parts)), .type = type_, .out = out});
 }
 
 void DeviceModel::Lower(const LogitsStage& stage) {
-  const PackedMatrix* head = &MatrixFor(*stage.logits->head);
-  logits_.row_stride = RoundUpTo(8, head->rows);
-  logits_.data = Allocate<float>(static_cast<size_t>(max_logit_rows_) * logits_.row_stride);
-  LinearParams linear = ReadBy(stage.logits->in, {});
-  linear.out = logits_;
-  AddLinear(*head, linear);
+  const WeightSource& head = *stage.logits->head;
+  logits_.row_stride = (head.rows() + 7) / 8 * 8;
+  logits_.data = memory_.Allocate<float>(static_cast<size_t>(max_logit_rows_) * logits_.row_stride);
+  AddLinear(stage.logits->in, head, {}, Always(logits_));
 }
 
 // After the last attention no row affects another, so only those whose logits are wanted go on.
@@ -225,16 +220,15 @@ void DeviceModel::LowerNarrowing(ValueId attended) {
 }
 
 const float2* DeviceModel::LowerTurns(int table) {
-  const std::vector<float>& frequencies = program_->rotary_tables[table].frequencies;
-  TurnParams params = {.frequencies = Constant(frequencies),
-                       .num_frequencies = static_cast<int>(frequencies.size()),
-                       .turns = Allocate<float2>(max_rows_ * frequencies.size())};
-  launches_.emplace_back([this, params](const StepInputs& step) mutable {
-    params.positions = step.positions;
-    params.num_rows = step.shape.num_rows;
-    ComputeTurns(queue_, params);
-  });
-  return params.turns;
+  const RotaryTable& rotary = program_->rotary_tables[table];
+  const TurnParams turns = {.frequencies = memory_.Constant(rotary.frequencies),
+                            .num_frequencies = static_cast<int>(rotary.frequencies.size()),
+                            .turns = memory_.Allocate<float2>(max_rows_ * rotary.HeadDim() / 2),
+                            .amplitude = rotary.amplitude,
+                            .num_still = rotary.unturned_cols / 2};
+  AddLaunch(ComputeTurns, turns,
+            [](auto& params, const StepInputs& step) { params.positions = step.positions; });
+  return turns.turns;
 }
 
 ResidualOutput DeviceModel::LowerNorm(const NormOp& norm) {
@@ -246,63 +240,67 @@ ResidualOutput DeviceModel::LowerNorm(const NormOp& norm) {
     while (gain_scale < std::abs(each)) gain_scale *= 2;
   }
   for (float& each : gain) each /= gain_scale;
-  const NormInput input = {Constant(gain), WritePlain(norm.out),
+  const NormInput input = {memory_.Constant(gain), WritePlain(norm.out),
                            square_sums_ + static_cast<size_t>(num_norms_++) * max_rows_};
   operands_[norm.out] = {input, norm.epsilon, gain_scale};
   const size_t size = max_rows_ * norm.gain.size();
-  residual_ = {BufferFor<float>(norm.in, size), size};
+  residual_ = {memory_.BufferFor<float>(norm.in, size), size};
   return {residual_.data(), input};
 }
 
 Activations DeviceModel::WritePlain(ValueId value) {
   Activations activations = {nullptr, program_->value_widths[value]};
-  activations.data = BufferFor<uint16_t>(value, activations.Size(max_rows_));
+  activations.data = memory_.BufferFor<uint16_t>(value, activations.Size(max_rows_));
   operands_[value] = {.input = {.scaled = activations}};
   return activations;
 }
 
-LinearParams DeviceModel::ReadBy(ValueId in, const std::vector<float>& bias) {
+std::vector<const JoinedLinear*> DeviceModel::Join(const std::vector<JoinedLinear::Part>& parts) {
+  std::vector<const JoinedLinear*> layers;
+  for (auto begin = parts.begin(), end = begin; begin != parts.end(); begin = end) {
+    while (end != parts.end() && CanJoin(*begin->linear, *end->linear)) ++end;
+    layers.push_back(
+        &joined_.emplace_back(std::vector(begin, end), JoinedLinear::Order::kEndToEnd));
+  }
+  return layers;
+}
+
+const float* DeviceModel::AddFloatLinears(ValueId in,
+                                          const std::vector<const JoinedLinear*>& layers) {
+  int width = 0;
+  for (const JoinedLinear* layer : layers) width += layer->rows();
+  auto* sums = memory_.BufferFor<float>(kSumsBuffer, static_cast<size_t>(max_rows_) * width);
+  FloatOutput out = {sums, width};
+  for (const JoinedLinear* layer : layers) {
+    AddLinear(in, *layer, layer->Bias(), Always(out));
+    out.data += layer->rows();
+  }
+  return sums;
+}
+
+void DeviceModel::AddLinear(ValueId in, const WeightSource& weights, const std::vector<float>& bias,
+                            const OutputOf& output) {
   const Operand& operand = operands_.at(in);
-  return {.in = operand.input.scaled,
-          .square_sums = operand.input.square_sums,
-          .epsilon = operand.epsilon,
-          .bias = Constant(bias),
-          .workspace = linear_workspace_,
-          .gain_scale = operand.gain_scale};
+  const LinearParams linear = {.in = InOrder(operand.input.scaled, weights.input_order()),
+                               .square_sums = operand.input.square_sums,
+                               .epsilon = operand.epsilon,
+                               .bias = memory_.Constant(bias),
+                               .workspace = linear_workspace_,
+                               .gain_scale = operand.gain_scale};
+  AddLaunch<LinearParams>(
+      Linear, linear,
+      [matrix = &memory_.MatrixFor(weights, type_), output](auto& params, const StepInputs& step) {
+        params.weights = *matrix;
+        params.out = output(step);
+      });
 }
 
-void DeviceModel::AddLinear(const PackedMatrix& weights, const LinearParams& params) {
-  launches_.emplace_back([this, &weights, params, narrowed = narrowed_](const StepInputs& step) {
-    const int num_rows = narrowed ? step.num_logit_rows : step.shape.num_rows;
-    if (num_rows > 0) LaunchLinear(params, weights, num_rows);
-  });
-}
-
-void DeviceModel::LaunchLinear(LinearParams params, const PackedMatrix& weights,
-                               int num_rows) const {
-  params.weights = weights;
-  params.num_rows = num_rows;
-  Linear(queue_, params);
-}
-
-const PackedMatrix& DeviceModel::MatrixFor(const WeightSource& source) {
-  for (const WeightUpload& known : matrices_) {
-    if (known.source == &source) return known.matrix;
-  }
-  return matrices_.emplace_back(WeightUpload{&source, PackedMatrix::For(source, type_)}).matrix;
-}
-
-// One allocation holds them all: each would otherwise be rounded up to 2 MB.
-void DeviceModel::LoadWeights(int num_threads) {
-  constexpr size_t kAlignment = 1024;
-  for (const WeightUpload& each : matrices_)
-    weight_bytes_ += RoundUpTo(kAlignment, each.matrix.Bytes());
-  auto* next = Allocate<uint8_t>(weight_bytes_);
-  for (WeightUpload& each : matrices_) {
-    each.matrix.data = next;
-    next += RoundUpTo(kAlignment, each.matrix.Bytes());
-  }
-  UploadWeights(std::vector(matrices_.begin(), matrices_.end()), num_threads);
+Activations DeviceModel::InOrder(const Activations& in, std::span<const int32_t> order) {
+  if (order.empty()) return in;
+  const Activations out = {
+      memory_.BufferFor<uint16_t>(kReorderedBuffer - in.cols, in.Size(max_rows_)), in.cols};
+  AddLaunch(ReorderColumns, {.in = in, .order = memory_.Constant(order), .out = out});
+  return out;
 }
 
 }  // namespace nibble::cuda

@@ -8,9 +8,10 @@
 #include <vector>
 
 #include "engine/backend/cuda/joined_linear.h"
+#include "engine/backend/cuda/model_memory.h"
+#include "engine/backend/cuda/stages.h"
 #include "engine/backend/cuda/step_inputs.h"
 #include "kernels/cuda/linear/linear.h"
-#include "kernels/cuda/linear/upload.h"
 
 namespace nibble::cuda {
 
@@ -42,6 +43,10 @@ class DeviceModel {
     float gain_scale = 1;
   };
 
+  using OutputOf = std::function<LinearOutput(const StepInputs&)>;
+  template <typename Params>
+  using Completion = std::function<void(Params&, const StepInputs&)>;
+
   void Lower(const EmbedStage& stage);
   void Lower(const AttentionStage& stage);
   void Lower(const ResidualStage& stage);
@@ -53,21 +58,18 @@ class DeviceModel {
   const float2* LowerTurns(int table);
   ResidualOutput LowerNorm(const NormOp& norm);
   Activations WritePlain(ValueId value);
-  // Completed by the caller with an output, and at each launch with the weights and the rows.
-  LinearParams ReadBy(ValueId in, const std::vector<float>& bias);
-  void AddLinear(const PackedMatrix& weights, const LinearParams& params);
-  void LaunchLinear(LinearParams params, const PackedMatrix& weights, int num_rows) const;
 
-  // Its memory is set once all matrices are known.
-  const PackedMatrix& MatrixFor(const WeightSource& source);
-  void LoadWeights(int num_threads);
-
-  template <typename T>
-  T* Allocate(size_t count);
-  // Layers share one buffer for each value and size.
-  template <typename T>
-  T* BufferFor(ValueId value, size_t size);
-  const float* Constant(const std::vector<float>& values);
+  // As few layers as hold the parts, end to end.
+  std::vector<const JoinedLinear*> Join(const std::vector<JoinedLinear::Part>& parts);
+  // Returns where their sums lie, side by side.
+  const float* AddFloatLinears(ValueId in, const std::vector<const JoinedLinear*>& layers);
+  void AddLinear(ValueId in, const WeightSource& weights, const std::vector<float>& bias,
+                 const OutputOf& output);
+  Activations InOrder(const Activations& in, std::span<const int32_t> order);
+  // Each step sets the number of rows, and lets `complete` set what else was not known ahead.
+  template <typename Params>
+  void AddLaunch(void (*kernel)(const Queue&, const Params&), Params params,
+                 std::type_identity_t<Completion<Params>> complete = nullptr);
 
   const Program* program_;  // Only while lowering.
   Queue queue_;
@@ -77,12 +79,10 @@ class DeviceModel {
   int max_logit_rows_;
   std::vector<std::function<void(const StepInputs&)>> launches_;
 
-  std::vector<DeviceArray<uint8_t>> allocations_;
-  std::map<std::pair<ValueId, size_t>, void*> buffers_;
+  ModelMemory memory_;
   std::map<ValueId, Operand> operands_;
   std::map<int, const float2*> turns_;
   std::deque<JoinedLinear> joined_;
-  std::deque<WeightUpload> matrices_;
   std::deque<KvCache> caches_;
   size_t weight_bytes_ = 0;
 

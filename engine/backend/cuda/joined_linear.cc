@@ -2,45 +2,46 @@
 
 #include <algorithm>
 
-#include "engine/base/error.h"
-
 namespace nibble::cuda {
 namespace {
 
-int TotalRows(const std::vector<const LinearOp*>& parts) {
+int TotalRows(const std::vector<JoinedLinear::Part>& parts) {
   int rows = 0;
-  for (const LinearOp* part : parts) rows += part->weights->rows();
+  for (const JoinedLinear::Part& part : parts) rows += part.linear->weights->rows();
   return rows;
+}
+
+int SourceRow(int row, const RotaryTable* rotary) {
+  if (rotary == nullptr) return row;
+  const int dim = row % rotary->HeadDim();
+  return row - dim + RotarySourceDim(dim, *rotary);
 }
 
 }  // namespace
 
-JoinedLinear::JoinedLinear(std::vector<const LinearOp*> parts)
-    : WeightSource(TotalRows(parts), parts[0]->weights->cols(), parts[0]->weights->format()),
-      parts_(std::move(parts)) {
-  for (const LinearOp* part : parts_) {
-    if (part->weights->format() == format()) continue;
-    throw Error(ErrorKind::kBadModel, "on a GPU, " + parts_[0]->site + " and " + part->site +
-                                          " must be stored in one format; use --device cpu");
-  }
-  origins_.reserve(rows());
+int RotarySourceDim(int dim, const RotaryTable& rotary) {
+  const int pairs = rotary.frequencies.size();
+  return dim < 2 * pairs ? dim / 2 + dim % 2 * pairs : dim;
 }
 
-JoinedLinear::JoinedLinear(const AttentionStage& stage)
-    : JoinedLinear(std::vector{stage.queries, stage.keys, stage.values}) {
-  const int head_dim = stage.attention->shape.head_dim;
-  for (int part = 0; part < 3; ++part) {
-    const bool turns = parts_[part] != stage.values;
-    for (int row = 0; row < parts_[part]->weights->rows(); ++row) {
-      const int dim = row % head_dim;
-      origins_.push_back({part, turns ? row - dim + RotarySourceDim(dim, head_dim) : row});
+bool CanJoin(const LinearOp& a, const LinearOp& b) {
+  return a.weights->format() == b.weights->format() &&
+         std::ranges::equal(a.weights->input_order(), b.weights->input_order());
+}
+
+JoinedLinear::JoinedLinear(std::vector<Part> parts, Order order)
+    : WeightSource(TotalRows(parts), parts[0].linear->weights->cols(),
+                   parts[0].linear->weights->format()),
+      parts_(std::move(parts)),
+      origins_(rows()) {
+  const int num_parts = parts_.size();
+  int next = 0;
+  for (int part = 0; part < num_parts; ++part) {
+    for (int row = 0; row < parts_[part].linear->weights->rows(); ++row) {
+      origins_[order == Order::kEndToEnd ? next++ : row * num_parts + part] = {
+          part, SourceRow(row, parts_[part].rotary)};
     }
   }
-}
-
-JoinedLinear::JoinedLinear(const GatedStage& stage)
-    : JoinedLinear(std::vector{stage.gate, stage.up}) {
-  for (int row = 0; row < rows(); ++row) origins_.push_back({row % 2, row / 2});
 }
 
 void JoinedLinear::ReadRows(int begin, int end, const WeightRows& out) const {
@@ -65,10 +66,13 @@ void JoinedLinear::ReadPart(int part, int begin, int end, const WeightRows& out)
   thread_local std::vector<uint8_t> values;
   thread_local std::vector<float> scales;
   thread_local std::vector<uint8_t> zeros;
+  thread_local std::vector<float> offsets;
   values.resize(count * bytes);
   scales.resize(count * groups);
   zeros.resize(count * groups);
-  parts_[part]->weights->ReadRows(first, last + 1, {values.data(), scales.data(), zeros.data()});
+  offsets.resize(count * groups);
+  parts_[part].linear->weights->ReadRows(
+      first, last + 1, {values.data(), scales.data(), zeros.data(), offsets.data()});
 
   for (int row = begin; row < end; ++row) {
     if (origins_[row].part != part) continue;
@@ -77,13 +81,15 @@ void JoinedLinear::ReadPart(int part, int begin, int end, const WeightRows& out)
     std::copy_n(values.data() + from * bytes, bytes, out.values + to * bytes);
     std::copy_n(scales.data() + from * groups, groups, out.scales + to * groups);
     std::copy_n(zeros.data() + from * groups, groups, out.zeros + to * groups);
+    if (format().has_offsets)
+      std::copy_n(offsets.data() + from * groups, groups, out.offsets + to * groups);
   }
 }
 
 std::vector<float> JoinedLinear::Bias() const {
   std::vector<float> bias;
   for (int row = 0; row < rows(); ++row) {
-    const std::vector<float>& own = parts_[origins_[row].part]->bias;
+    const std::vector<float>& own = parts_[origins_[row].part].linear->bias;
     if (own.empty()) continue;
     bias.resize(rows());
     bias[row] = own[origins_[row].row];

@@ -4,21 +4,31 @@
 
 #include <vector>
 
-#include "engine/backend/cuda/stages.h"
+#include "engine/model/program.h"
 
 namespace nibble::cuda {
 
 // Where dim `dim` of a query or key head comes from: the two dims that turn together become
 // neighbours. Queries and keys move alike, so their products do not change.
-constexpr int RotarySourceDim(int dim, int head_dim) { return dim / 2 + dim % 2 * (head_dim / 2); }
+int RotarySourceDim(int dim, const RotaryTable& rotary);
+
+// Whether one packed matrix can hold both.
+bool CanJoin(const LinearOp& a, const LinearOp& b);
 
 class JoinedLinear : public WeightSource {
  public:
-  // Queries, keys, then values; see RotarySourceDim.
-  explicit JoinedLinear(const AttentionStage& stage);
-  // Gate and up, alternating.
-  explicit JoinedLinear(const GatedStage& stage);
+  struct Part {
+    const LinearOp* linear;
+    const RotaryTable* rotary = nullptr;  // If set, see RotarySourceDim.
+  };
+  enum class Order { kEndToEnd, kAlternating };
 
+  // The parts can all be joined.
+  JoinedLinear(std::vector<Part> parts, Order order);
+
+  std::span<const int32_t> input_order() const override {
+    return parts_[0].linear->weights->input_order();
+  }
   void ReadRows(int begin, int end, const WeightRows& out) const override;
 
   // Empty when no part has one.
@@ -30,10 +40,9 @@ class JoinedLinear : public WeightSource {
     int row;
   };
 
-  explicit JoinedLinear(std::vector<const LinearOp*> parts);
   void ReadPart(int part, int begin, int end, const WeightRows& out) const;
 
-  std::vector<const LinearOp*> parts_;
+  std::vector<Part> parts_;
   std::vector<Origin> origins_;  // One for each row.
 };
 

@@ -55,6 +55,17 @@ std::optional<Stage> ReadAttention(OpReader& reader, const LinearOp* queries, co
   return stage;
 }
 
+std::optional<Stage> Checked(const ResidualStage& stage) {
+  const ValueId addend = stage.linear->out;
+  const NormOp* own = stage.addend_norm;
+  const bool norm_fits = own == nullptr || (own->in == addend && own->out == addend &&
+                                            std::ssize(own->gain) == stage.linear->weights->rows());
+  const bool wired =
+      stage.add->addend == addend && stage.norm != nullptr && stage.norm->in == stage.add->sum;
+  if (!norm_fits || !wired) return std::nullopt;
+  return stage;
+}
+
 std::optional<Stage> ReadStage(OpReader& reader) {
   if (const auto* logits = reader.Take<LogitsOp>()) return LogitsStage{logits};
   if (const auto* embed = reader.Take<EmbedOp>()) {
@@ -64,11 +75,10 @@ std::optional<Stage> ReadStage(OpReader& reader) {
   }
   const auto* first = reader.Take<LinearOp>();
   if (first == nullptr) return std::nullopt;
-  if (const auto* add = reader.Take<AddOp>()) {
-    const auto* norm = reader.Take<NormOp>();
-    if (add->addend != first->out || norm == nullptr || norm->in != add->sum) return std::nullopt;
-    return ResidualStage{first, add, norm};
-  }
+  const auto* addend_norm = reader.Take<NormOp>();
+  if (const auto* add = reader.Take<AddOp>())
+    return Checked({first, addend_norm, add, reader.Take<NormOp>()});
+  if (addend_norm != nullptr) return std::nullopt;
   const auto* second = reader.Take<LinearOp>();
   if (second == nullptr) return std::nullopt;
   if (const auto* gated = reader.Take<GatedActivationOp>()) {

@@ -25,6 +25,7 @@ struct AttentionStage {
 
 struct ResidualStage {
   const LinearOp* linear;
+  const NormOp* addend_norm;  // May be null.
   const AddOp* add;
   const NormOp* norm;
 };

@@ -1,16 +1,15 @@
-// The Hopper linear kernel for up to 16 rows, where a layer is a stream of weights and what counts
-// is the delay from the last weight to the next kernel's first product. So each warp runs on its
-// own: it asks for what its outputs will need, multiplies one strip with mma.sync, and finishes its
-// sums in the registers that hold them. In a cluster, the other blocks send their sums to the
-// first.
+// The Hopper linear kernel for up to 32 rows, where a layer is a stream of weights and what counts
+// is the delay from the last weight to the next kernel's first product. So each warp multiplies one
+// strip, and finishes its sums in the lanes that hold them. A lane has two tokens of every eight,
+// which the blocks of a cluster share out, so that most lanes finish only one and can prepare for
+// it beforehand.
 #include "kernels/cuda/linear/expand.cuh"
 #include "kernels/cuda/linear/finish.cuh"
 #include "kernels/cuda/linear/pipeline_sm90.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace nibble::cuda {
 namespace {
-
-constexpr int kConsumers = kFewRowsTiles * 4 * kWarpSize;  // A warp for each strip.
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
@@ -18,178 +17,243 @@ constexpr int kConsumers = kFewRowsTiles * 4 * kWarpSize;  // A warp for each st
 struct Quad {
   float4 sums = {};  // As mma.sync leaves them: x and y are the first output's.
 
-  __device__ Run<2> OfToken(int i) const {
-    return i == 0 ? Run<2>{sums.x, sums.z} : Run<2>{sums.y, sums.w};
+  __device__ float2 OfToken(int i) const {
+    return i == 0 ? float2{sums.x, sums.z} : float2{sums.y, sums.w};
   }
 
-  __device__ void Add(const float4& part, float2 scales = {1, 1}) {
-    sums = {sums.x + part.x * scales.x, sums.y + part.y * scales.x, sums.z + part.z * scales.y,
-            sums.w + part.w * scales.y};
+  __device__ void Scale(float factor) {
+    sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+  }
+
+  __device__ void Add(const float* part, float2 scales) {
+    sums = {sums.x + part[0] * scales.x, sums.y + part[1] * scales.x, sums.z + part[2] * scales.y,
+            sums.w + part[3] * scales.y};
   }
 };
 
 // The row of a lane's i-th token.
 __device__ inline int RowOf(int lane, int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 
-// `lines` is where the lane points ldmatrix within a panel, for each 8 tokens.
-template <typename T, int kBits, int kGroups, int kOctets>
-__device__ void MultiplyBlock(const Strip<T, kBits, kGroups>& strip, uint32_t tokens,
-                              int panel_bytes, const uint32_t (&lines)[kOctets],
-                              Quad (&quads)[kOctets]) {
-  // With one scale for the whole block, it is cheaper to apply it to the sums than to the weights.
-  constexpr bool kScalesSums = kGroups == 1;
-  // Two chains of dependent products: one for each octet, or else for each step.
-  float4 chains[2] = {};
+// With one scale for the whole block, it is cheaper to apply it to the sums than to the weights.
+template <typename WarpStrip>
+constexpr bool kScalesSums = WarpStrip::kScaling == Scaling::kWide;
+
+template <typename WarpStrip>
+__device__ void ExpandQuarter(const WarpStrip& strip, int quarter, QuarterWeights& out) {
+  if constexpr (kScalesSums<WarpStrip>) {
+    strip.ExpandUnscaled(quarter, out);
+  } else {
+    strip.Expand(quarter, out);
+  }
+}
+
+// Up to 8 tokens: mma.sync, in two chains of dependent products, and no warp waits for another.
+// `line` is where the lane points ldmatrix within a panel.
+template <typename T, typename L>
+__device__ void MultiplyAlone(const Strip<T, L>& strip, uint32_t tokens, int panel_bytes,
+                              uint32_t line, float (&sums)[8]) {
 #pragma unroll
   for (int quarter = 0; quarter < kQuarters; ++quarter) {
     QuarterWeights weights;
-    strip.template Expand<!kScalesSums>(quarter, weights);
-#pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      uint32_t b[4];
-      LoadMatrices(b, tokens + quarter / 2 * panel_bytes + (lines[octet] ^ (quarter % 2 * 64)));
-      Mma<T>(&chains[octet].x, weights[0], b[0], b[1]);
-      Mma<T>(&chains[kOctets == 1 ? 1 : octet].x, weights[1], b[2], b[3]);
-    }
+    ExpandQuarter(strip, quarter, weights);
+    uint32_t b[4];
+    LoadMatrices(b, tokens + quarter / 2 * panel_bytes + (line ^ (quarter % 2 * 64)));
+    Mma<T>(sums, weights[0], b[0], b[1]);
+    Mma<T>(sums + 4, weights[1], b[2], b[3]);
   }
-  const float2 scales = kScalesSums ? strip.Scales() : float2{1, 1};
-  quads[0].Add(chains[0], scales);
-  quads[kOctets - 1].Add(chains[1], scales);
+  __syncwarp();
 }
 
-template <typename T, int kBits, int kGroups, int kOctets>
-__device__ void Consume(const BlockWork& work, int warp, int lane, const uint8_t* shared, Ring ring,
-                        Quad (&quads)[kOctets]) {
-  using WarpStrip = Strip<T, kBits, kGroups>;
-  uint32_t lines[kOctets];
+// More tokens: wgmma, since it reads them from shared memory once for four strips.
+template <typename T, typename L, int kSums>
+__device__ void MultiplyTogether(const Strip<T, L>& strip, uint32_t tokens, float (&sums)[kSums]) {
+  const uint64_t operand = SwizzledOperand(tokens);
+  QuarterWeights weights[kQuarters];
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) {
-    // A stage holds only the tokens that exist.
-    const int token = min(octet * 8 + lane % 8, work.num_tokens - 1);
-    lines[octet] = token * 128 + (lane / 8 ^ token % 8) * 16;
+  for (int quarter = 0; quarter < kQuarters; ++quarter) {
+    ExpandQuarter(strip, quarter, weights[quarter]);
+    WgmmaFence();
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const int offset_bytes = quarter / 2 * kSums * 256 + (quarter % 2 * 2 + step) * 32;
+      Wgmma<T>(sums, weights[quarter][step], operand + offset_bytes / 16, quarter + step > 0);
+    }
+    WgmmaCommit();
   }
+  WgmmaWait<0>();
+  PinRegisters(sums);
+}
+
+template <typename T, typename L, int kOctets>
+__device__ void Consume(const BlockWork& work, int tiles, int warp, int lane, const uint8_t* shared,
+                        Ring ring, Quad (&quads)[kOctets]) {
+  using WarpStrip = Strip<T, L>;
+  constexpr int kChains = std::max(kOctets, 2);
+  // A stage of up to 8 tokens holds only those that exist.
+  const int token = min(lane % 8, work.num_tokens - 1);
+  const uint32_t line = token * 128 + (lane / 8 ^ token) * 16;
   const uint8_t* weights = shared + work.weights_offset + warp / 4 * WarpStrip::kBlockBytes;
 #pragma unroll 1
   for (int block = 0; block < work.num_blocks; ++block, ring.Advance()) {
     AwaitPhase(ring.Filled(ring.stage), ring.lap);
-    const WarpStrip strip(weights + ring.stage * kFewRowsTiles * WarpStrip::kBlockBytes, warp % 4,
-                          lane);
-    MultiplyBlock(strip, SharedAddress(shared) + ring.stage * work.token_bytes,
-                  work.token_bytes / 2, lines, quads);
-    __syncwarp();
+    const WarpStrip strip(weights + ring.stage * tiles * WarpStrip::kBlockBytes, warp % 4, lane);
+    const uint32_t tokens = SharedAddress(shared) + ring.stage * work.token_bytes;
+    float sums[4 * kChains];
+    if constexpr (kOctets == 1) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] = 0;
+      MultiplyAlone(strip, tokens, work.token_bytes / 2, line, sums);
+    } else {
+      MultiplyTogether(strip, tokens, sums);
+    }
     if (lane == 0) Arrive(ring.Drained(ring.stage));
+    const float2 scales = kScalesSums<WarpStrip> ? strip.SumScales() : float2{1, 1};
+#pragma unroll
+    for (int i = 0; i < kChains; ++i) quads[i % kOctets].Add(sums + 4 * i, scales);
+  }
+  if constexpr (kScalesSums<WarpStrip>) {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) quads[i].Scale(WarpStrip::kUnscaledGain);
   }
 }
 
-// Lies in a cluster's first block: [other block][quad][consumer thread].
+// Where the sums of a block's tokens arrive: [turn][block of the cluster][consumer thread].
 struct Mailbox {
-  float4* slots;
+  float2* slots;  // Already at this thread's.
+  int threads;
   uint32_t barrier;
 
+  // Token i goes to block i % splits, as its turn i / splits.
   template <int kOctets>
   __device__ void Send(const Quad (&quads)[kOctets]) const {
-    const uint32_t own = PeerAddress(
-        SharedAddress(slots + (blockIdx.x - 1) * kOctets * kConsumers + threadIdx.x), 0);
+    int owner = 0;
+    float2* slot = slots + blockIdx.x * threads;
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i)
-      SendToPeer(own + i * kConsumers * 16, quads[i].sums, PeerAddress(barrier, 0));
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const float2 sums = quads[i / 2].OfToken(i % 2);
+      if (owner == blockIdx.x) {
+        *slot = sums;
+      } else {
+        SendToPeer(PeerAddress(SharedAddress(slot), owner), sums, PeerAddress(barrier, owner));
+      }
+      if (++owner < gridDim.x) continue;
+      owner = 0;
+      slot += gridDim.x * threads;
+    }
   }
 
-  template <int kOctets>
-  __device__ void AddReceived(Quad (&quads)[kOctets]) const {
-    AwaitPhase(barrier, 0);
-#pragma unroll 2
-    for (int other = 0; other < gridDim.x - 1; ++other) {
+  __device__ Run<2> Total(int turn) const {
+    const float2* first = slots + turn * gridDim.x * threads;
+    Run<2> total = {};
 #pragma unroll
-      for (int i = 0; i < kOctets; ++i)
-        quads[i].Add(slots[(other * kOctets + i) * kConsumers + threadIdx.x]);
+    for (int block = 0; block < kMaxHopperSplits; ++block) {
+      const float2 part = block < gridDim.x ? first[block * threads] : float2{};
+      total = total + Run<2>{part.x, part.y};
     }
+    return total;
   }
 };
 
-// A lane's two outputs for each of its tokens. The whole warp makes each call.
+// A lane's two outputs. The whole warp makes each call.
 template <typename T, int kOctets>
 class LaneOutputs {
  public:
+  static constexpr int kTokens = 2 * kOctets;
+
   __device__ LaneOutputs(const LinearParams& params, int lane, int strip_col)
       : p_(params), lane_(lane), finisher_(params, strip_col + lane / 4 * 2) {}
 
-  // Lane r loads what row r has in common for all outputs: that saves registers, and requests to
-  // the one cache line that every warp of the grid wants.
+  // The lane's first token is the block's number. Without a cluster, a gated output needs only the
+  // rows' factors, and lane r fetches row r's.
+  __device__ void Aim() { Aim(IsUnsplitGate() ? lane_ : RowOf(lane_, blockIdx.x)); }
+
   __device__ void Load() {
-    common_ = finisher_.LoadCommon(min(lane_, p_.num_rows - 1));
-    if (!finisher_.exists()) return;
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      runs_[i] = finisher_.LoadRun(min(RowOf(lane_, i), p_.num_rows - 1));
+    if (p_.square_sums != nullptr) square_sum_ = p_.square_sums[row_];
+    if (finisher_.exists()) run_ = finisher_.LoadRun(row_);
   }
 
-  __device__ void Prepare() {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const int row = RowOf(lane_, i);
-      const Operands operands = {runs_[i], __shfl_sync(kAllLanes, common_.square_sum, row),
-                                 __shfl_sync(kAllLanes, common_.slot, row)};
-      if (finisher_.exists() && row < p_.num_rows) pending_[i] = finisher_.Prepare(row, operands);
+  __device__ void Finish(const Quad (&quads)[kOctets], const Mailbox& mailbox) {
+    if (IsUnsplitGate()) return FinishGate(quads);
+    mailbox.Send(quads);
+    if (blockIdx.x >= kTokens) return;
+    float factor = finisher_.Factor(square_sum_);
+    if (gridDim.x > 1) AwaitPhase(mailbox.barrier, 0);
+#pragma unroll 1
+    for (int turn = 0, token = blockIdx.x;; ++turn) {
+      float squares = finisher_.Finish(row_, mailbox.Total(turn), {run_, factor, destination_});
+      if (p_.out.kind == LinearOutput::Kind::kResidual) {
+        squares = SumOverLanes(squares, kWarpSize, 4);
+        if (lane_ < 4 && destination_ != nullptr) AddSquares(p_.out.residual.norm, row_, squares);
+      }
+      token += gridDim.x;
+      if (token >= kTokens) return;
+      Aim(RowOf(lane_, token));
+      Load();
+      factor = finisher_.Factor(square_sum_);
     }
-  }
-
-  __device__ void Finish(const Quad (&quads)[kOctets]) const {
-    float squares[kTokens];
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      squares[i] = finisher_.Finish(RowOf(lane_, i), quads[i / 2].OfToken(i % 2), pending_[i]);
-    if (p_.out.kind != LinearOutput::Kind::kResidual) return;
-    // Lanes 4i to 4i + 3 take the i-th of their tokens, so that one atomic serves all rows.
-    float own = 0;
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const float total = SumOverLanes(squares[i], kWarpSize, 4);
-      if (lane_ / 4 == i) own = total;
-    }
-    const int row = RowOf(lane_, lane_ / 4);
-    if (row < p_.num_rows) AddSquares(p_.out.residual.norm, row, own);
   }
 
  private:
-  static constexpr int kTokens = 2 * kOctets;
-  using Operands = typename Finisher<T, 2>::Operands;
+  __device__ bool IsUnsplitGate() const {
+    return gridDim.x == 1 && p_.out.kind == LinearOutput::Kind::kGated;
+  }
+
+  __device__ void Aim(int row) {
+    row_ = min(row, p_.num_rows - 1);
+    const bool exists = row == row_ && finisher_.exists();
+    destination_ = exists ? finisher_.Destination(row, finisher_.LoadSlot(row)) : nullptr;
+  }
+
+  __device__ void FinishGate(const Quad (&quads)[kOctets]) const {
+    const float own_factor = finisher_.Factor(square_sum_);
+    const Run<2> bias = finisher_.exists() ? finisher_.Bias() : Run<2>{};
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const int row = RowOf(lane_, i);
+      const float factor = __shfl_sync(kAllLanes, own_factor, row);
+      const float2 sums = quads[i / 2].OfToken(i % 2);
+      if (finisher_.exists() && row < p_.num_rows)
+        finisher_.StoreGated(Run<2>{sums.x, sums.y} * factor + bias, finisher_.GatedAddress(row));
+    }
+  }
 
   const LinearParams& p_;
   int lane_;
   Finisher<T, 2> finisher_;
-  Operands common_ = {};
-  Run<2> runs_[kTokens] = {};
-  typename Finisher<T, 2>::Pending pending_[kTokens] = {};
+  int row_ = 0;
+  void* destination_ = nullptr;
+  SquareSum square_sum_ = 0;
+  Run<2> run_ = {};
 };
 
 #endif
 
-// 72 registers let three blocks share an SM, of this kernel and of the next.
-template <typename T, int kBits, int kGroups, int kOctets>
-__global__ void __maxnreg__(72)
+// Few registers let many blocks share an SM, of this kernel and of the next.
+template <typename T, typename L, int kOctets>
+__global__ void __maxnreg__(kOctets == 1 ? 64 : (kOctets == 2 ? 80 : 96))
     FewRowsKernel(const __grid_constant__ LinearParams p, const LinearTiling tiling) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  constexpr BlockLayout kLayout = {kBits, kGroups};
-  extern __shared__ __align__(128) uint8_t shared[];
+  constexpr BlockLayout kLayout = L::kValue;
+  extern __shared__ __align__(1024) uint8_t shared[];
   const BlockWork work(p, tiling, tiling.tokens);
-  uint8_t* after_stages =
-      shared + tiling.stages * StageBytes(kLayout, tiling.tokens, kFewRowsTiles);
+  uint8_t* after_stages = shared + tiling.stages * StageBytes(kLayout, tiling.tokens, tiling.tiles);
   const Ring ring = {SharedAddress(after_stages + MailboxBytes(tiling)), tiling.stages};
-  const Mailbox mailbox = {reinterpret_cast<float4*>(after_stages), ring.Filled(ring.stages)};
-  const bool finishes = blockIdx.x == 0;
+  const uint32_t mail_barrier = ring.Filled(ring.stages);
+  const int consumers = FewRowsConsumers(tiling);
   const bool clustered = gridDim.x > 1;
+  const bool finishes = blockIdx.x < 2 * kOctets;
 
-  ring.Initialize(kConsumers / kWarpSize);
+  ring.Initialize(consumers / kWarpSize);
   if (clustered && finishes && threadIdx.x == 0) {
-    InitBarrier(mailbox.barrier, 1);
-    ArriveExpecting(mailbox.barrier, MailboxBytes(tiling));
+    const int turns = (2 * kOctets - 1 - blockIdx.x) / gridDim.x + 1;
+    InitBarrier(mail_barrier, 1);
+    ArriveExpecting(mail_barrier, turns * (gridDim.x - 1) * consumers * sizeof(float2));
     PublishBarriers();
   }
   __syncthreads();
   if (clustered) ClusterArriveRelaxed();
-  if (threadIdx.x >= kConsumers) {
-    if (threadIdx.x == kConsumers)
+  if (threadIdx.x >= consumers) {
+    if (threadIdx.x == consumers)
       Produce<kLayout.Bytes()>(p, tiling, work, SharedAddress(shared), ring);
     return;
   }
@@ -200,6 +264,7 @@ __global__ void __maxnreg__(72)
   const int warp = thread / kWarpSize;
   const int lane = thread % kWarpSize;
   LaneOutputs<T, kOctets> outputs(p, lane, work.first_tile * kTileRows + warp * kStripRows);
+  if (finishes) outputs.Aim();
   if (clustered) ClusterWait();
   // Also in the blocks that read nothing: this wait sleeps, while one on a stage would take the
   // running kernel's issue slots.
@@ -208,11 +273,9 @@ __global__ void __maxnreg__(72)
   __syncwarp();
 
   Quad quads[kOctets];
-  Consume<T, kBits, kGroups>(work, warp, lane, shared, ring, quads);
-  if (!finishes) return mailbox.Send(quads);
-  outputs.Prepare();
-  if (clustered) mailbox.AddReceived(quads);
-  outputs.Finish(quads);
+  Consume<T, L>(work, tiling.tiles, warp, lane, shared, ring, quads);
+  outputs.Finish(quads,
+                 {reinterpret_cast<float2*>(after_stages) + thread, consumers, mail_barrier});
 #endif
 }
 
@@ -220,17 +283,16 @@ __global__ void __maxnreg__(72)
 
 void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling) {
   const Grid grid = {.blocks = HopperBlocks(params, tiling),
-                     .threads = kConsumers + kWarpSize,
+                     .threads = FewRowsConsumers(tiling) + kWarpSize,
                      .shared_bytes = HopperSharedBytes(params.weights.layout, tiling),
                      .cluster_size = tiling.splits};
   WithType(params.weights.type, [&]<typename T>(T) {
-    WithLayout(params.weights.layout, [&](auto bits, auto groups) {
-      constexpr int kBits = decltype(bits)::value;
-      constexpr int kGroups = decltype(groups)::value;
-      Launch(queue,
-             tiling.tokens <= 8 ? FewRowsKernel<T, kBits, kGroups, 1>
-                                : FewRowsKernel<T, kBits, kGroups, 2>,
-             grid, params, tiling);
+    WithLayout(params.weights.layout, [&]<typename L>(L) {
+      auto* kernel = tiling.tokens <= 8 ? FewRowsKernel<T, L, 1> : FewRowsKernel<T, L, 2>;
+      if constexpr (MaxFewRows(L::kValue) > 16) {
+        if (tiling.tokens > 16) kernel = FewRowsKernel<T, L, 4>;
+      }
+      Launch(queue, kernel, grid, params, tiling);
     });
   });
 }

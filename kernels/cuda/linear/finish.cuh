@@ -162,7 +162,8 @@ class Finisher {
   __device__ Finisher(const LinearParams& params, int col) : p_(params), col_(col) {
     if (p_.out.kind == Kind::kAttention) {
       const unsigned head_dim = p_.out.attention.cache.head_dim;
-      place_ = {static_cast<int>(col / head_dim), static_cast<int>(col % head_dim)};
+      place_ = {static_cast<int>(col / head_dim) + p_.out.attention.first_head,
+                static_cast<int>(col % head_dim)};
     }
     if (p_.out.kind == Kind::kResidual && exists())
       gain_ = Values::Load(p_.out.residual.norm.gain + col);
@@ -170,11 +171,9 @@ class Finisher {
 
   __device__ bool exists() const { return col_ < p_.weights.rows; }
 
-  // The operands that are the same for all outputs. These need not exist.
-  __device__ Operands LoadCommon(int row) const {
-    return {{},
-            p_.square_sums != nullptr ? p_.square_sums[row] : 0,
-            p_.out.kind == Kind::kAttention ? p_.out.attention.slots[row] : 0};
+  // Slots belong to the step, so they may be read before the previous kernel has ended.
+  __device__ int LoadSlot(int row) const {
+    return p_.out.kind == Kind::kAttention ? p_.out.attention.slots[row] : 0;
   }
 
   __device__ Values LoadRun(int row) const {
@@ -184,14 +183,20 @@ class Finisher {
   }
 
   __device__ Operands Load(int row) const {
-    const Operands common = LoadCommon(row);
-    return {LoadRun(row), common.square_sum, common.slot};
+    return {LoadRun(row), p_.square_sums != nullptr ? p_.square_sums[row] : 0, LoadSlot(row)};
+  }
+
+  __device__ float Factor(SquareSum square_sum) const {
+    const float mean = __fdividef(square_sum * kSquareSumUnit, p_.weights.cols);
+    return p_.square_sums != nullptr ? p_.gain_scale * rsqrtf(mean + p_.epsilon) : 1;
+  }
+
+  __device__ Values Bias() const {
+    return p_.bias != nullptr ? Values::Load(p_.bias + col_) : Values{};
   }
 
   __device__ Pending Prepare(int row, const Operands& operands) const {
-    const float mean = __fdividef(operands.square_sum * kSquareSumUnit, p_.weights.cols);
-    return {operands.run, p_.square_sums != nullptr ? p_.gain_scale * rsqrtf(mean + p_.epsilon) : 1,
-            Destination(row, operands.slot)};
+    return {operands.run, Factor(operands.square_sum), Destination(row, operands.slot)};
   }
 
   // Returns what the outputs add to the row's sum of squares.
@@ -199,7 +204,7 @@ class Finisher {
     if (pending.destination == nullptr) return 0;
     T* to = static_cast<T*>(pending.destination);
     sums = sums * pending.factor;
-    if (p_.bias != nullptr) sums = sums + Values::Load(p_.bias + col_);
+    if (p_.bias != nullptr) sums = sums + Bias();
     if (p_.out.kind == Kind::kResidual) {
       sums = sums + pending.run;
       (sums * gain_).StoreAs(to);
@@ -217,15 +222,14 @@ class Finisher {
     return 0;
   }
 
- private:
-  __device__ float* Residual(int row) const {
-    return p_.out.residual.residual + static_cast<size_t>(row) * p_.weights.rows + col_;
+  __device__ T* GatedAddress(int row) const {
+    return AddressIn<T>(p_.out.gated.out, row, col_ / 2);
   }
 
   __device__ void* Destination(int row, int slot) const {
     const LinearOutput& out = p_.out;
     if (out.kind == Kind::kResidual) return AddressIn<T>(out.residual.norm.scaled, row, col_);
-    if (out.kind == Kind::kGated) return AddressIn<T>(out.gated.out, row, col_ / 2);
+    if (out.kind == Kind::kGated) return GatedAddress(row);
     if (out.kind == Kind::kAttention) return place_.Address<T>(out.attention, row, slot);
     return out.floats.data + static_cast<size_t>(row) * out.floats.row_stride + col_;
   }
@@ -240,6 +244,11 @@ class Finisher {
       *reinterpret_cast<uint2*>(to) = {PackPair<T>(gated(0), gated(1)),
                                        PackPair<T>(gated(2), gated(3))};
     }
+  }
+
+ private:
+  __device__ float* Residual(int row) const {
+    return p_.out.residual.residual + static_cast<size_t>(row) * p_.weights.rows + col_;
   }
 
   const LinearParams& p_;

@@ -30,24 +30,32 @@ constexpr int PortableStages(const BlockLayout& layout, int tokens) {
 }
 void PortableLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// The Hopper kernels have 1 to 8 splits and 2 to 32 stages. For few rows, `tokens` is their number.
-constexpr int kMaxFewRows = 16;
-constexpr int kFewRowsTiles = 2;
+// The Hopper kernels have at least 2 stages.
+constexpr int kMaxHopperSplits = 8;
 constexpr int kMaxHopperStages = 32;
 constexpr int kHopperSharedBytes = 227 * 1024;
+
+// For few rows there are 1 or 2 tiles, and `tokens` is the number of rows up to 8, else 16 or 32.
+// The wider weights, which are not what speed is sought with, get fewer variants here and below.
+constexpr int kMaxFewRows = 32;
+constexpr int MaxFewRows(const BlockLayout& layout) { return layout.bits < 8 ? kMaxFewRows : 16; }
 void FewRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// For many rows there are 1 to 4 tiles (2 at 256 tokens; not 3 with a ResidualOutput). The wider
-// weights, which are not what speed is sought with, get fewer variants.
+// For many rows there are 1 to 4 tiles (2 at 256 tokens; not 3 with a ResidualOutput).
 constexpr bool HasManyRowsKernel(int bits, int tokens) {
-  return tokens == 64 || tokens == 128 || (tokens == 32 && bits == 4) ||
-         (tokens == 256 && bits == 16);
+  return tokens == 64 || tokens == 128 || (tokens == 256 && bits == 16);
 }
 void ManyRowsLinear(const Queue& queue, const LinearParams& params, const LinearTiling& tiling);
 
-// Where the first block of a cluster receives the others' sums, with few rows.
+// With few rows there is a warp for each strip. Each of its lanes has two tokens of every eight,
+// which the blocks of a cluster take turns to finish, and for each turn room for two sums from
+// every block.
+constexpr int FewRowsConsumers(const LinearTiling& tiling) {
+  return tiling.tiles * kTileRows / kStripRows * 32;
+}
 constexpr int MailboxBytes(const LinearTiling& tiling) {
-  return (tiling.splits - 1) * tiling.tiles * kTileRows * (tiling.tokens <= 8 ? 8 : 16) * 4;
+  const int turns = (std::max(tiling.tokens, 8) / 4 - 1) / tiling.splits + 1;
+  return turns * tiling.splits * FewRowsConsumers(tiling) * 8;
 }
 
 constexpr int HopperSharedBytes(const BlockLayout& layout, const LinearTiling& tiling) {

@@ -29,23 +29,35 @@ LinearTiling WithStages(LinearTiling tiling, const PackedMatrix& weights, int ki
 // weights.
 int SplitsWithin(int max_blocks, const PackedMatrix& weights, int min_length) {
   return std::clamp(std::min(max_blocks / weights.NumTiles(), weights.BlocksPerTile() / min_length),
-                    1, 8);
+                    1, kMaxHopperSplits);
 }
 
-// About three tiles to an SM, with stages small enough that the next kernel's blocks fit beside
-// them and load ahead. The sizes are the best of a sweep over a whole layer on an H100.
+// A kernel's blocks take whatever room the previous kernel leaves, so their size decides both how
+// much they load ahead and how evenly they spread over the SMs. That is worth a sixth of the time,
+// and follows no simple law: these sizes are the best of a sweep over a whole layer on an H100.
 LinearTiling ChooseFewRows(int num_sms, const PackedMatrix& weights, int num_rows) {
-  const LinearTiling tiling = {num_rows, kFewRowsTiles, SplitsWithin(3 * num_sms, weights, 4)};
-  if (tiling.splits > 1) return WithStages(tiling, weights, num_rows <= 8 ? 76 : 64);
-  return WithStages(tiling, weights, weights.layout.bits == 4 ? 92 : 108);
+  if (num_rows <= 8) {
+    const bool narrow = weights.layout.bits == 4;
+    LinearTiling tiling = {num_rows, 1, SplitsWithin((narrow ? 4 : 3) * num_sms, weights, 6)};
+    tiling = WithStages(tiling, weights, tiling.splits == 1 ? 53 : (narrow ? 33 : 44));
+    tiling.stages = std::min(tiling.stages, 10);
+    tiling.ahead = tiling.splits == 1 ? 4 : 0;
+    return tiling;
+  }
+  LinearTiling tiling = {num_rows <= 16 ? 16 : 32, num_rows <= 16 ? 1 : 2,
+                         SplitsWithin(3 * num_sms, weights, num_rows <= 16 ? 6 : 4), 4};
+  if (tiling.splits == 1 && num_rows > 16) tiling.stages = 3;
+  const int rest = CeilDiv(weights.BlocksPerTile(), tiling.splits) - tiling.stages;
+  tiling.ahead = tiling.splits == 1 || rest <= 3 ? 3 : 0;
+  return tiling;
 }
 
 // Two blocks to an SM. Clusters cannot use the few SMs that are left over in each GPC.
-LinearTiling ChooseSomeRows(int num_sms, const PackedMatrix& weights, int tokens) {
+LinearTiling ChooseSomeRows(int num_sms, const PackedMatrix& weights) {
   const int slots = 2 * (num_sms - 8);
   if (weights.NumTiles() <= slots)
-    return WithStages({tokens, 1, SplitsWithin(slots, weights, 4)}, weights, 108);
-  return WithStages({tokens, 2, 1}, weights, 108);
+    return WithStages({64, 1, SplitsWithin(slots, weights, 4)}, weights, 108);
+  return WithStages({64, 2, 1}, weights, 108);
 }
 
 // In microseconds, fitted to an H100. More warpgroups hide more of each other's expanding.
@@ -84,10 +96,9 @@ LinearTiling ChooseManyRows(int num_sms, const PackedMatrix& weights, int num_ro
 }
 
 LinearTiling ChooseHopper(int num_sms, const PackedMatrix& weights, int num_rows) {
-  if (num_rows <= kMaxFewRows) return ChooseFewRows(num_sms, weights, num_rows);
+  if (num_rows <= MaxFewRows(weights.layout)) return ChooseFewRows(num_sms, weights, num_rows);
   if (num_rows > 64) return ChooseManyRows(num_sms, weights, num_rows);
-  return ChooseSomeRows(num_sms, weights,
-                        num_rows <= 32 && HasManyRowsKernel(weights.layout.bits, 32) ? 32 : 64);
+  return ChooseSomeRows(num_sms, weights);
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ struct LinearTiling {
   int tiles = 0;   // Tiles of 64 outputs in a block.
   int splits = 1;  // Blocks that share those outputs, each taking a run of the inputs.
   int stages = 0;  // Blocks of weights that are in flight, for each tile.
+  int ahead = 0;   // Further blocks that it asks L2 for while the previous kernel still runs.
 };
 
 LinearTiling ChooseLinearTiling(Arch arch, int num_sms, const PackedMatrix& weights, int num_rows);

@@ -1,4 +1,4 @@
-// The Hopper linear kernel for more than 16 rows. Each warpgroup expands one tile's weights into
+// The Hopper linear kernel for many rows. Each warpgroup expands one tile's weights into
 // registers, where they are the first operand of wgmma; the tokens are the second, in shared
 // memory. The blocks of a cluster split the inputs, and read each other's sums at the end.
 #include "kernels/cuda/linear/epilogue.cuh"
@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kWarpgroupSize = 128;
 
-// What lets an SM hold 28, 20 and 12 warps.
-constexpr int MaxRegisters(int tokens) { return tokens <= 32 ? 72 : (tokens <= 128 ? 96 : 168); }
+// What lets an SM hold 20 and 12 warps.
+constexpr int MaxRegisters(int tokens) { return tokens <= 128 ? 96 : 168; }
 
 // From 128 tokens on, the producer is a whole warpgroup, which gives its registers to the others.
 constexpr bool SharesRegisters(int tokens) { return tokens >= 128; }
@@ -75,7 +75,7 @@ __device__ void Finish(const LinearParams& p, const float (&sums)[kTokens / 2],
   StageSums(sums, staged, row_floats, threadIdx.x / kWarpSize, threadIdx.x % kWarpSize);
   // Arriving waits for this thread's loads, so it comes before the epilogue starts any.
   if (splits > 1) ClusterArrive();
-  Epilogue<T, kTokens <= 32 ? 1 : (kTokens == 64 ? 2 : 4)> epilogue(p, share);
+  Epilogue<T, kTokens == 64 ? 2 : 4> epilogue(p, share);
   if (splits == 1) {
     SyncSome(1, threads);
   } else {
@@ -103,15 +103,15 @@ __device__ void Finish(const LinearParams& p, const float (&sums)[kTokens / 2],
 
 #endif
 
-template <typename T, int kBits, int kGroups, int kTokens>
+template <typename T, typename L, int kTokens>
 __global__ void __maxnreg__(MaxRegisters(kTokens))
     ManyRowsKernel(const __grid_constant__ LinearParams p, const LinearTiling tiling) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  using WarpStrip = Strip<T, kBits, kGroups>;
+  using WarpStrip = Strip<T, L>;
   extern __shared__ __align__(1024) uint8_t shared[];
   const BlockWork work(p, tiling, kTokens);
-  const Ring ring = {SharedAddress(shared) + PipelineBytes({kBits, kGroups}, tiling),
-                     tiling.stages};
+  constexpr BlockLayout kLayout = L::kValue;
+  const Ring ring = {SharedAddress(shared) + PipelineBytes(kLayout, tiling), tiling.stages};
   ring.Initialize(tiling.tiles * 4);
   __syncthreads();
 
@@ -131,18 +131,18 @@ __global__ void __maxnreg__(MaxRegisters(kTokens))
 #endif
 }
 
-template <typename T, int kBits, int kGroups, int kTokens = 32>
+template <typename T, typename L, int kTokens = 64>
 void LaunchWithTokens(const Queue& queue, const Grid& grid, const LinearParams& params,
                       const LinearTiling& tiling) {
   if constexpr (kTokens > 256) {
     throw std::logic_error("no linear kernel has this number of tokens");
   } else {
-    if constexpr (HasManyRowsKernel(kBits, kTokens)) {
+    if constexpr (HasManyRowsKernel(L::kValue.bits, kTokens)) {
       if (tiling.tokens == kTokens) {
-        return Launch(queue, ManyRowsKernel<T, kBits, kGroups, kTokens>, grid, params, tiling);
+        return Launch(queue, ManyRowsKernel<T, L, kTokens>, grid, params, tiling);
       }
     }
-    LaunchWithTokens<T, kBits, kGroups, kTokens * 2>(queue, grid, params, tiling);
+    LaunchWithTokens<T, L, kTokens * 2>(queue, grid, params, tiling);
   }
 }
 
@@ -156,10 +156,8 @@ void ManyRowsLinear(const Queue& queue, const LinearParams& params, const Linear
                      .shared_bytes = HopperSharedBytes(weights.layout, tiling),
                      .cluster_size = tiling.splits};
   WithType(weights.type, [&]<typename T>(T) {
-    WithLayout(weights.layout, [&](auto bits, auto groups) {
-      LaunchWithTokens<T, decltype(bits)::value, decltype(groups)::value>(queue, grid, params,
-                                                                          tiling);
-    });
+    WithLayout(weights.layout,
+               [&]<typename L>(L) { LaunchWithTokens<T, L>(queue, grid, params, tiling); });
   });
 }
 

@@ -50,6 +50,7 @@ struct AttentionInput {
   KvCache cache;
   const int32_t* slots = nullptr;  // For each row, page * kPageSize + offset; negative: none.
   const float2* turns = nullptr;   // [rows][head_dim / 2]: cosine and sine.
+  int first_head = 0;              // Of all three kinds: where the sums begin.
 };
 
 struct LinearOutput {

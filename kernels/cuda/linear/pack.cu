@@ -20,7 +20,7 @@ template <typename T>
 __device__ uint32_t ReadValue(const PackParams& p, size_t index) {
   const uint8_t* values = p.rows.values;
   if (p.format.bits == 4) return values[index / 2] >> (index % 2 * 4) & 15;
-  if (p.format.bits == 8) return values[index];
+  if (p.format.bits != 0) return values[index];
   float value;
   if (p.format.type == DType::kF32) value = reinterpret_cast<const float*>(values)[index];
   if (p.format.type == DType::kF16) value = reinterpret_cast<const half*>(values)[index];
@@ -28,10 +28,25 @@ __device__ uint32_t ReadValue(const PackParams& p, size_t index) {
   return PackPair<T>(value, 0);
 }
 
+template <typename T>
+__device__ void PackGroup(const PackParams& p, int from, unsigned to, uint8_t* block) {
+  const BlockLayout layout = p.matrix.layout;
+  T* factors = reinterpret_cast<T*>(block + layout.FactorsOffset());
+  const float scale = p.rows.scales[from];
+  const int zero = p.rows.zeros[from];
+  factors[to] = T(scale);
+  if (layout.HasZeros()) block[layout.ZerosOffset() + to] = zero;
+  // Counted from the middle level, an offset is small, and so is what rounding it loses.
+  if (layout.scaling == Scaling::kOffsets) {
+    factors[to + 2] = T(scale * (layout.MiddleLevel() - zero) +
+                        (p.format.has_offsets ? p.rows.offsets[from] : 0));
+  }
+}
+
 // One block of threads assembles one block of weights in shared memory.
 template <typename T>
 __global__ void __launch_bounds__(kPackThreads) PackKernel(const PackParams p) {
-  __shared__ uint32_t block[BlockLayout{16, 0}.Bytes() / 4];
+  __shared__ uint32_t block[BlockLayout{}.Bytes() / 4];
   const BlockLayout layout = p.matrix.layout;
   const int cols = p.matrix.cols;
   const int first_row = blockIdx.y * kTileRows;
@@ -47,20 +62,21 @@ __global__ void __launch_bounds__(kPackThreads) PackKernel(const PackParams p) {
     const int col = i % kBlockCols;
     if (!inside(row, col)) continue;
     const size_t index = static_cast<size_t>(first_row + row) * cols + first_col + col;
-    const unsigned bit = layout.BitOffset(row, col);
-    atomicOr(&block[bit / 32], ReadValue<T>(p, index) << bit % 32);
+    const uint32_t value = ReadValue<T>(p, index);
+    const auto put = [&](unsigned bit, uint32_t bits) {
+      atomicOr(&block[bit / 32], bits << bit % 32);
+    };
+    put(layout.BitOffset(row, col), value & ((1 << layout.LowBits()) - 1));
+    if (layout.bits > layout.LowBits()) put(layout.HighBitOffset(row, col), value >> 4);
   }
-  for (int i = threadIdx.x; i < kTileRows * layout.groups; i += kPackThreads) {
-    const int row = i / layout.groups;
-    const int group = i % layout.groups;
-    const int col = group * kBlockCols / layout.groups;
+  for (int i = threadIdx.x; i < kTileRows * layout.NumGroups(); i += kPackThreads) {
+    const int row = i / layout.NumGroups();
+    const int group = i % layout.NumGroups();
+    const int col = group * kBlockCols / layout.NumGroups();
     if (!inside(row, col)) continue;
     const int group_size = p.format.group_size;
     const int from = (first_row + row) * (cols / group_size) + (first_col + col) / group_size;
-    const unsigned to = layout.GroupIndex(row, group);
-    auto* bytes = reinterpret_cast<uint8_t*>(block);
-    reinterpret_cast<T*>(bytes + layout.ScalesOffset())[to] = T(p.rows.scales[from]);
-    bytes[layout.ZerosOffset() + to] = p.rows.zeros[from];
+    PackGroup<T>(p, from, layout.GroupIndex(row, group), reinterpret_cast<uint8_t*>(block));
   }
   __syncthreads();
   auto* out = reinterpret_cast<uint32_t*>(

@@ -104,6 +104,11 @@ __device__ void Produce(const LinearParams& p, const LinearTiling& tiling, const
   const int early = min(ring.stages, work.num_blocks);
 #pragma unroll 1
   for (int block = 0; block < early; ++block) load_weights(block, block);
+  if (const int ahead = min(tiling.ahead, work.num_blocks - early); ahead > 0) {
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile)
+      PrefetchToL2(weights + tile * tile_bytes + early * kBlockBytes, ahead * kBlockBytes);
+  }
   AwaitPredecessor();
 #pragma unroll 1
   for (int block = 0; block < early; ++block) load_tokens(block, block);

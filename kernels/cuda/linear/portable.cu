@@ -60,11 +60,11 @@ __device__ bool MergeSplits(const LinearWorkspace& workspace, float* staged, int
 }
 
 // Grid: splits, runs of tokens, pairs of tiles.
-template <typename T, int kBits, int kGroups, int kTokens>
+template <typename T, typename L, int kTokens>
 __global__ void __launch_bounds__(kThreads) PortableKernel(const __grid_constant__ LinearParams p) {
-  using WarpStrip = Strip<T, kBits, kGroups>;
-  constexpr int kStages = PortableStages({kBits, kGroups}, kTokens);
-  constexpr int kStageBytes = StageBytes({kBits, kGroups}, kTokens, kPortableTiles);
+  using WarpStrip = Strip<T, L>;
+  constexpr int kStages = PortableStages(L::kValue, kTokens);
+  constexpr int kStageBytes = StageBytes(L::kValue, kTokens, kPortableTiles);
   extern __shared__ __align__(128) uint8_t shared[];
 
   const int warp = threadIdx.x / kWarpSize;
@@ -145,13 +145,9 @@ void PortableLinear(const Queue& queue, const LinearParams& params, const Linear
                      .threads = kThreads,
                      .shared_bytes = PipelineBytes(weights.layout, tiling)};
   WithType(weights.type, [&]<typename T>(T) {
-    WithLayout(weights.layout, [&](auto bits, auto groups) {
-      constexpr int kBits = decltype(bits)::value;
-      constexpr int kGroups = decltype(groups)::value;
-      Launch(queue,
-             tiling.tokens == 16 ? PortableKernel<T, kBits, kGroups, 16>
-                                 : PortableKernel<T, kBits, kGroups, 64>,
-             grid, params);
+    WithLayout(weights.layout, [&]<typename L>(L) {
+      Launch(queue, tiling.tokens == 16 ? PortableKernel<T, L, 16> : PortableKernel<T, L, 64>, grid,
+             params);
     });
   });
 }

@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t kPieceBytes = 2 << 20;
 
-// Some whole tiles of one matrix, laid out for the journey as values, scales and zero points.
+// Some whole tiles of one matrix, laid out for the journey as values, scales, offsets and zero
+// points.
 struct Piece {
   const WeightUpload* upload;
   int begin;
@@ -23,10 +24,14 @@ struct Piece {
   size_t ValueBytes() const {
     return (end - begin) * upload->source->format().RowBytes(upload->matrix.cols);
   }
-  size_t Bytes() const { return ValueBytes() + NumGroups() * (sizeof(float) + 1); }
+  size_t NumOffsets() const { return upload->source->format().has_offsets ? NumGroups() : 0; }
+  size_t Bytes() const {
+    return ValueBytes() + (NumGroups() + NumOffsets()) * sizeof(float) + NumGroups();
+  }
   WeightRows RowsAt(uint8_t* base) const {
-    uint8_t* scales = base + ValueBytes();
-    return {base, reinterpret_cast<float*>(scales), scales + NumGroups() * sizeof(float)};
+    auto* scales = reinterpret_cast<float*>(base + ValueBytes());
+    float* offsets = scales + NumGroups();
+    return {base, scales, reinterpret_cast<uint8_t*>(offsets + NumOffsets()), offsets};
   }
 };
 
