@@ -1,7 +1,9 @@
-// Checks the CPU kernels against their oracles, then times them on the shapes of SmolLM2-360M with
+// Checks the CPU kernels against their oracles, then times them on the shapes of SmolLM2 with
 // operands that come from memory.
 //
-//   bench_cpu_kernels [threads]
+//   bench_cpu_kernels [threads] [instruction set, or "fastest"] [linear | attention | sampling]
+#include <strings.h>
+
 #include <cstdio>
 #include <stdexcept>
 #include <string>
@@ -46,34 +48,38 @@ struct ColdCopies {
 
 class KernelBench {
  public:
-  explicit KernelBench(int num_threads)
-      : pool_(num_threads), timer_(num_threads), bandwidth_(MeasureReadBandwidth(pool_, timer_)) {}
+  KernelBench(int num_threads, const cpu::KernelTable& kernels)
+      : pool_(num_threads),
+        context_{kernels, pool_},
+        timer_(num_threads),
+        bandwidth_(MeasureReadBandwidth(pool_, timer_)) {}
 
-  void Linear(const WeightFormat& format) {
-    constexpr size_t kRows = 2560;
-    constexpr size_t kCols = 960;
+  void Linear(const WeightFormat& format, size_t rows, size_t cols) {
     constexpr int kMostTokens = 192;
-    const test::RandomWeights source(kRows, kCols, format, 1);
+    const test::RandomWeights source(rows, cols, format, 1);
     const WeightSource* sources[] = {&source};
     const cpu::PackedWeights packed(pool_, sources);
     cpu::PackedMatrix matrix = packed.Of(source);
     ColdCopies<uint8_t> copies(matrix.data, cpu::PackedWeights::SizeBytes(sources));
+    const double packing = Best(3, [&] { const cpu::PackedWeights again(pool_, sources); });
+    std::printf("%s, %zu x %zu, packed at %.2f GB/s\n", test::FormatName(format).c_str(), rows,
+                cols, copies.size / packing / 1e9);
 
-    const std::vector<float> in = random_.Normals(kMostTokens * kCols);
+    const std::vector<float> in = random_.Normals(kMostTokens * cols);
     std::vector<cpu::ActivationBlock> blocks(in.size() / cpu::kBlockCols);
     context_.kernels.quantize(in.data(), static_cast<int>(blocks.size()), blocks.data());
-    std::vector<float> out(kMostTokens * kRows);
-    const cpu::Projection projection[] = {{.affine = {&matrix}, .out = out.data()}};
-    const std::vector<float> want = reference::Linear(source, {in.data(), kCols});
+    const auto out = cpu::MapArray<float>(kMostTokens * rows);
+    const cpu::Projection projection[] = {{.affine = {&matrix}, .out = out.get()}};
+    const std::vector<float> want = reference::Linear(source, {in.data(), cols});
     for (const int tokens : {1, 2, 4, 16, kMostTokens}) {
       const auto run = [&] {
         matrix.data = copies.Next();
         cpu::Linear(context_, projection, {in.data(), blocks.data(), tokens});
       };
       run();
-      Require(test::AllClose({out.data(), kRows}, want, format.quantized() ? 1e-2 : 1e-5));
-      Report(test::FormatName(format) + ", tokens " + std::to_string(tokens),
-             timer_.Median(tokens > 16 ? 9 : 101, run), copies.size, kRows * kCols * tokens);
+      Require(test::AllClose({out.get(), rows}, want, format.quantized() ? 1e-2 : 1e-5));
+      Report("  tokens " + std::to_string(tokens), Best(4 + 40 / tokens, run), copies.size,
+             rows * cols * tokens);
     }
   }
 
@@ -124,6 +130,13 @@ class KernelBench {
   }
 
  private:
+  template <typename Work>
+  double Best(int repeats, const Work& work) const {
+    double best = timer_.Once(work);
+    for (int i = 1; i < repeats; ++i) best = std::min(best, timer_.Once(work));
+    return best;
+  }
+
   void Report(const std::string& name, double seconds, size_t bytes, size_t multiply_adds) const {
     std::printf("%-34s %9.1f us  %5.1f GB/s  %3.0f%% of the bandwidth  %6.1f GOP/s\n", name.c_str(),
                 1e6 * seconds, bytes / seconds / 1e9, 100 * bytes / seconds / bandwidth_,
@@ -131,29 +144,59 @@ class KernelBench {
   }
 
   cpu::ThreadPool pool_;
-  const cpu::Context context_ = {*cpu::SupportedKernels().front(), pool_};
+  const cpu::Context context_;
   Timer timer_;
   double bandwidth_;
   test::Random random_{1};
 };
 
-}  // namespace
-}  // namespace nibble::bench
+const cpu::KernelTable& KernelsNamed(const std::string& name) {
+  for (const cpu::KernelTable* kernels : cpu::SupportedKernels()) {
+    if (name == "fastest" || strcasecmp(name.c_str(), kernels->name) == 0) return *kernels;
+  }
+  throw std::runtime_error("this CPU has no instruction set called " + name);
+}
 
-int main(int argc, char** argv) try {
-  nibble::bench::KernelBench bench(argc > 1 ? std::max(std::stoi(argv[1]), 1)
-                                            : nibble::cpu::UsableThreads());
-  bench.Linear({4, 32, true});
-  bench.Linear({8, 32, false});
-  bench.Linear({.type = nibble::DType::kBF16});
+void TimeLinears(KernelBench& bench) {
+  const auto& [q4_1, q5_0, q5_1, q4_k, q5_k, q6_k] = test::kGgufFormats;
+  const WeightFormat q4_0 = {4, 32};
+  const WeightFormat q8_0 = {8, 32};
+  const WeightFormat bf16 = {.type = DType::kBF16};
+  for (const WeightFormat& format : {q4_0, {4, 32, true}, q5_0, q8_0, bf16}) {
+    bench.Linear(format, 2560, 960);
+  }
+  for (const WeightFormat& format : {q4_k, q6_k}) bench.Linear(format, 2048, 2048);
+  bench.Linear(q4_0, 1024, 8192);
+}
+
+void TimeAttention(KernelBench& bench) {
   bench.Attention({15, 5, 64, 0.125F}, 1, 4096);
   bench.Attention({32, 32, 64, 0.125F}, 1, 1024);
   bench.Attention({15, 5, 64, 0.125F}, 128, 2048);
+}
+
+void TimeSampling(KernelBench& bench) {
   bench.Sampling("greedy", {});
   bench.Sampling("temperature", {.temperature = 0.7F, .uniform = 0.5F});
   bench.Sampling("top-k 50", {.temperature = 0.7F, .top_k = 50, .uniform = 0.5F});
   bench.Sampling("top-p 0.9", {.temperature = 0.7F, .top_p = 0.9F, .uniform = 0.5F});
   bench.Sampling("greedy with 20 log-probabilities", {.num_top_logprobs = 20});
+}
+
+void Run(const std::vector<std::string>& args) {
+  KernelBench bench(args.empty() ? cpu::UsableThreads() : std::max(std::stoi(args[0]), 1),
+                    KernelsNamed(args.size() > 1 ? args[1] : "fastest"));
+  const auto wanted = [&](const char* part) { return args.size() < 3 || args[2] == part; };
+  if (wanted("linear")) TimeLinears(bench);
+  if (wanted("attention")) TimeAttention(bench);
+  if (wanted("sampling")) TimeSampling(bench);
+}
+
+}  // namespace
+}  // namespace nibble::bench
+
+int main(int argc, char** argv) try {
+  nibble::bench::Run({argv + 1, argv + argc});
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -27,6 +27,9 @@ struct KernelTable {
   void (*quantize)(const float* in, int num_blocks, ActivationBlock* out);
   // `out` is [in.num_tokens][kPanelRows].
   void (*multiply_panel)(const PackedMatrix& matrix, int panel, const Activations& in, float* out);
+  // Writes, or adds, the first `count` of each token's kPanelRows results to its row of `out`.
+  void (*store_panel)(const float* results, int num_tokens, int count, bool adds, size_t stride,
+                      float* out);
 
   // These may work in place.
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int count, float* out);

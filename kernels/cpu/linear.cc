@@ -1,7 +1,6 @@
 #include "kernels/cpu/linear.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace nibble::cpu {
 namespace {
@@ -41,17 +40,9 @@ void ProjectPanel(const KernelTable& kernels, const Projection& projection, int 
     kernels.gated_activation(projection.activation, gates, results, in.num_tokens * kPanelRows,
                              results);
   }
-  const size_t stride = projection.affine.weights->rows;
-  const int count = RowsInPanel(*projection.affine.weights, panel);
-  for (int token = 0; token < in.num_tokens; ++token) {
-    const float* from = results + token * kPanelRows;
-    float* to = out + token * stride + panel * kPanelRows;
-    if (projection.adds_to_out) {
-      kernels.add(to, from, count, to);
-    } else {
-      std::memcpy(to, from, count * sizeof(float));
-    }
-  }
+  const PackedMatrix& matrix = *projection.affine.weights;
+  kernels.store_panel(results, in.num_tokens, RowsInPanel(matrix, panel), projection.adds_to_out,
+                      matrix.rows, out + panel * kPanelRows);
 }
 
 void ProjectPanels(const KernelTable& kernels, const Projection& projection, int begin, int end,

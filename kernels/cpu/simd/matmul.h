@@ -66,8 +66,8 @@ NIBBLE_INLINE void MultiplyRuns(const Block& block, const TokenBlocks& in, int f
 // Scales a span's integer products and adds them to the sums. Each step covers the whole tile
 // before the next begins, so that no operation waits in the scheduler for the one before it.
 template <typename Form, int kTokens>
-NIBBLE_INLINE void AddSpan(const Tile<I32, kTokens>& dots, const SpanFactors& factors,
-                           const TokenBlocks& in, int span, Tile<F32, kTokens>& sums) {
+NIBBLE_INLINE void AddSpan(const Tile<I32, kTokens> dots, const SpanFactors& factors,
+                           const TokenBlocks& in, int span, Tile<F32, kTokens> sums) {
   Tile<F32, kTokens> terms;
   NIBBLE_FOR_TILE(t, v) Pin(terms[t][v] = ToFloat(dots[t][v]));
   NIBBLE_FOR_TILE(t, v) {
@@ -92,8 +92,13 @@ NIBBLE_INLINE void AddBlock(const Block& block, const TokenBlocks& in, Tile<F32,
   NIBBLE_FOR(span, Form::kSpans) {
     Tile<I32, kTokens> dots = {};
     MultiplyRuns<typename Form::Dot, kRuns>(block, in, span * kRuns, dots);
-    AddSpan<Form>(dots, block.spans[span], in, span, sums);
+    AddSpan<Form, kTokens>(dots, block.spans[span], in, span, sums);
   }
+}
+
+template <int kTokens>
+NIBBLE_INLINE void LoadTile(const float* from, Tile<F32, kTokens>& sums) {
+  NIBBLE_FOR_TILE(t, v) sums[t][v] = Load(from + t * kPanelRows + v * kLanes);
 }
 
 template <int kTokens>
@@ -101,11 +106,12 @@ NIBBLE_INLINE void StoreTile(const Tile<F32, kTokens>& sums, float* out) {
   NIBBLE_FOR_TILE(t, v) Store(sums[t][v], out + t * kPanelRows + v * kLanes);
 }
 
-// Fetches a block's levels, and a line more for its scales.
+// Fetches a block's levels, and a line more for its scales. Returns where they end.
 template <typename Form>
-NIBBLE_INLINE void PrefetchBlock(const uint8_t* at) {
+NIBBLE_INLINE const uint8_t* PrefetchBlock(const uint8_t* at) {
   NIBBLE_UNROLL
   for (int line = 0; line <= Form::kBits; ++line) __builtin_prefetch(at + line * kCacheLine);
+  return at + (Form::kBits + 1) * kCacheLine;
 }
 
 // A lone token multiplies levels as they are unpacked, while memory streams in.
@@ -125,18 +131,23 @@ template <typename Form>
 struct Chunk {
   UnpackedBlock<Form> blocks[kChunkBlocks];
   int num_blocks;
-  // The next chunk's weights, until a tile has fetched them.
   const uint8_t* upcoming;
+
+  // The next chunk's weights for the first tile to fetch, and null for the others.
+  const uint8_t* TakeUpcoming() {
+    const uint8_t* taken = upcoming;
+    upcoming = nullptr;
+    return taken;
+  }
 };
 
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddChunk(Chunk<Form>& chunk, TokenBlocks in, float* out) {
   Tile<F32, kTokens> sums;
-  NIBBLE_FOR_TILE(t, v) sums[t][v] = Load(out + t * kPanelRows + v * kLanes);
-  const uint8_t* upcoming = chunk.upcoming;
-  chunk.upcoming = nullptr;
+  LoadTile(out, sums);
+  const uint8_t* upcoming = chunk.TakeUpcoming();
   for (int i = 0; i < chunk.num_blocks; ++i, ++in.first) {
-    if (upcoming != nullptr) PrefetchBlock<Form>(upcoming + i * (Form::kBits + 1) * kCacheLine);
+    if (upcoming != nullptr) upcoming = PrefetchBlock<Form>(upcoming);
     AddBlock<Form>(chunk.blocks[i], in, sums);
   }
   StoreTile(sums, out);
@@ -153,53 +164,63 @@ void AddChunkToTiles(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* 
   if constexpr (kTokens > 1) AddChunkToTiles<Form, kTokens / 2>(chunk, in, num_tokens, out);
 }
 
-// Several tokens share the unpacking, a chunk of columns at a time.
+// Adds the products of a panel's chunks to the sums of all tokens, in vector registers.
 template <typename Form>
+struct VectorTiles {
+  explicit VectorTiles(int /*num_tokens*/) {}
+
+  void Add(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* out) const {
+    AddChunkToTiles<Form, kIntegerTileTokens>(chunk, in, num_tokens, out);
+  }
+};
+
+// Several tokens share the unpacking, a chunk of columns at a time.
+template <typename Form, typename Tiles>
 void MultiplyUnpacked(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
                       float* out) {
   const int num_blocks = matrix.cols / kBlockCols;
   PanelReader<Form> reader(matrix.format, panel);
+  const Tiles tiles(in.num_tokens);
   alignas(kCacheLine) Chunk<Form> chunk;
   std::memset(out, 0, sizeof(float) * in.num_tokens * kPanelRows);
   for (int first = 0; first < num_blocks; first += kChunkBlocks) {
     chunk.num_blocks = Min(kChunkBlocks, num_blocks - first);
     for (int i = 0; i < chunk.num_blocks; ++i) chunk.blocks[i].Unpack(reader.Next());
     chunk.upcoming = reader.position();
-    AddChunkToTiles<Form, kIntegerTileTokens>(
-        chunk, {in.blocks + first, static_cast<size_t>(num_blocks)}, in.num_tokens, out);
+    tiles.Add(chunk, {in.blocks + first, static_cast<size_t>(num_blocks)}, in.num_tokens, out);
   }
 }
 
-template <typename Form, bool kTiled = true>
-void MultiplyForm(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
-                  float* out) {
-  if (kTiled && in.num_tokens > 1) {
-    if constexpr (kTiled) MultiplyUnpacked<Form>(matrix, panel, in, out);
-  } else {
-    for (size_t token = 0; token < static_cast<size_t>(in.num_tokens); ++token) {
-      MultiplyPacked<Form>(matrix, panel, in.blocks + token * matrix.cols / kBlockCols,
-                           out + token * kPanelRows);
-    }
+template <typename Form>
+void MultiplyEachPacked(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
+                        float* out) {
+  for (size_t token = 0; token < static_cast<size_t>(in.num_tokens); ++token) {
+    MultiplyPacked<Form>(matrix, panel, in.blocks + token * matrix.cols / kBlockCols,
+                         out + token * kPanelRows);
   }
-  for (int i = 0; i < in.num_tokens * kPanelRows; i += kLanes) {
-    Store(Load(out + i) * (1 / Form::kLevelUnit), out + i);
-  }
+}
+
+template <template <typename> class Tiles, typename Form>
+auto ChoosePath(int num_tokens) {
+  return num_tokens > 1 ? MultiplyUnpacked<Form, Tiles<Form>> : MultiplyEachPacked<Form>;
 }
 
 // Two spans with offsets serve any format. Kernels take long to compile, so only the formats that
 // checkpoints are known to have get their own.
-template <int kBits>
-auto ChooseForm(const WeightFormat& format) {
+template <template <typename> class Tiles, int kBits>
+auto ChooseKernel(const WeightFormat& format, [[maybe_unused]] int num_tokens) {
   [[maybe_unused]] const bool offsets = format.has_zeros || format.has_offsets;
   if constexpr (kIntegerTileTokens > 1 && kBits == 6) {
-    if (format.group_size < kBlockCols && !offsets) return MultiplyForm<BlockForm<6, 2, false>>;
+    if (format.group_size < kBlockCols && !offsets) {
+      return ChoosePath<Tiles, BlockForm<6, 2, false>>(num_tokens);
+    }
   } else if constexpr (kIntegerTileTokens > 1) {
     if (format.group_size >= kBlockCols) {
-      return offsets ? MultiplyForm<BlockForm<kBits, 1, true>>
-                     : MultiplyForm<BlockForm<kBits, 1, false>>;
+      return offsets ? ChoosePath<Tiles, BlockForm<kBits, 1, true>>(num_tokens)
+                     : ChoosePath<Tiles, BlockForm<kBits, 1, false>>(num_tokens);
     }
   }
-  return MultiplyForm<BlockForm<kBits, 2, true>, false>;
+  return MultiplyEachPacked<BlockForm<kBits, 2, true>>;
 }
 
 template <DType kType, int kTokens>
@@ -218,24 +239,48 @@ template <DType kType, int kTokens>
   StoreTile(sums, out);
 }
 
-inline void MultiplyPanel(const PackedMatrix& matrix, int panel, const Activations& in,
-                          float* out) {
+// Each token's row takes an address register, so tiles stop at 12 even where more sums would fit.
+template <DType kType, int kTokens = (kFloatTilePanels < 12 ? kFloatTilePanels : 12)>
+void MultiplyPlainTiles(const uint8_t* panel, const float* in, size_t cols, int num_tokens,
+                        float* out) {
+  for (; num_tokens >= kTokens; num_tokens -= kTokens) {
+    MultiplyPlain<kType, kTokens>(panel, in, cols, out);
+    in += kTokens * cols;
+    out += kTokens * kPanelRows;
+  }
+  if constexpr (kTokens > 1) {
+    MultiplyPlainTiles<kType, kTokens == 6 ? 4 : kTokens / 2>(panel, in, cols, num_tokens, out);
+  }
+}
+
+template <template <typename> class Tiles>
+void MultiplyPanel(const PackedMatrix& matrix, int panel, const Activations& in, float* out) {
   const WeightFormat& format = matrix.format;
   const uint8_t* weights = matrix.data + panel * matrix.panel_bytes;
-  if (format.bits != 0) {
-    const auto multiply = format.bits == 4   ? ChooseForm<4>(format)
-                          : format.bits == 5 ? ChooseForm<5>(format)
-                          : format.bits == 6 ? ChooseForm<6>(format)
-                                             : ChooseForm<8>(format);
-    return multiply(matrix, weights, in, out);
+  if (format.bits == 0) {
+    const auto multiply = format.type == DType::kBF16  ? MultiplyPlainTiles<DType::kBF16>
+                          : format.type == DType::kF16 ? MultiplyPlainTiles<DType::kF16>
+                                                       : MultiplyPlainTiles<DType::kF32>;
+    return multiply(weights, in.values, matrix.cols, in.num_tokens, out);
   }
-  const size_t cols = matrix.cols;
-  ForEachTile<kFloatTilePanels>(0, in.num_tokens, [&]<int kTokens>(int token, Count<kTokens>) {
-    const auto multiply = format.type == DType::kBF16  ? MultiplyPlain<DType::kBF16, kTokens>
-                          : format.type == DType::kF16 ? MultiplyPlain<DType::kF16, kTokens>
-                                                       : MultiplyPlain<DType::kF32, kTokens>;
-    multiply(weights, in.values + token * cols, cols, out + token * kPanelRows);
-  });
+  const auto multiply = format.bits == 4   ? ChooseKernel<Tiles, 4>(format, in.num_tokens)
+                        : format.bits == 5 ? ChooseKernel<Tiles, 5>(format, in.num_tokens)
+                        : format.bits == 6 ? ChooseKernel<Tiles, 6>(format, in.num_tokens)
+                                           : ChooseKernel<Tiles, 8>(format, in.num_tokens);
+  multiply(matrix, weights, in, out);
+  // Takes back the shift of the levels: see kMiddleLevel.
+  const float unit = static_cast<float>(1 << format.bits) / 256;
+  for (int i = 0; i < in.num_tokens * kPanelRows; i += kLanes) Store(Load(out + i) * unit, out + i);
+}
+
+inline void StorePanel(const float* results, int num_tokens, int count, bool adds, size_t stride,
+                       float* out) {
+  for (int token = 0; token < num_tokens; ++token, results += kPanelRows, out += stride) {
+    ForEachVector(count, [=](int i, int lanes) {
+      const F32 values = Load(results + i);
+      StoreSome(adds ? LoadSome(out + i, lanes) + values : values, lanes, out + i);
+    });
+  }
 }
 
 }  // namespace

@@ -9,11 +9,13 @@
 namespace nibble::cpu {
 namespace {
 
+template <template <typename> class Tiles = VectorTiles>
 constexpr KernelTable MakeTable(const char* name) {
   return {.name = name,
           .dequantize_row = DequantizeRow,
           .quantize = Quantize,
-          .multiply_panel = MultiplyPanel,
+          .multiply_panel = MultiplyPanel<Tiles>,
+          .store_panel = StorePanel,
           .rms_norm = RmsNorm,
           .gated_activation = GatedActivation,
           .add = Add,
