@@ -158,7 +158,9 @@ const cpu::KernelTable& KernelsNamed(const std::string& name) {
 }
 
 void TimeLinears(KernelBench& bench) {
-  const auto& [q4_1, q5_0, q5_1, q4_k, q5_k, q6_k] = test::kGgufFormats;
+  const WeightFormat q5_0 = {5, 32};
+  const WeightFormat q4_k = {.bits = 4, .group_size = 32, .has_offsets = true, .two_level = true};
+  const WeightFormat q6_k = {.bits = 6, .group_size = 16, .two_level = true};
   const WeightFormat q4_0 = {4, 32};
   const WeightFormat q8_0 = {8, 32};
   const WeightFormat bf16 = {.type = DType::kBF16};

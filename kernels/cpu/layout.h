@@ -76,6 +76,9 @@ struct ActivationBlock {
   // a product takes the middle level off every weight.
   float centering;
   float half_centerings[2];
+  // The same in integers, for 16-bit sums that take in the first or the second pair of each run:
+  // -16 times the sum of those levels in the block, then -32 times that in each half.
+  int16_t pair_centerings[3][2];
 };
 
 // Rows of activations, dense. Plain weights read `values`, and quantized weights `blocks`.

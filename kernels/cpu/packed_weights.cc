@@ -34,6 +34,20 @@ size_t MatrixBytes(const WeightSource& source) {
 
 // One word of each of four rows.
 using FourWords = uint32_t __attribute__((vector_size(16)));
+using FourFloats = float __attribute__((vector_size(16)));
+
+// FloatToF16 for values that need no rounding.
+void StoreExactF16(FourFloats values, uint8_t* to) {
+  const auto bits = reinterpret_cast<FourWords>(values);
+  const FourWords body = bits & 0x7FFFFFFF;
+  const auto size = reinterpret_cast<FourFloats>(body);
+  const FourWords normal = (size < 65536 ? body - (112U << 23) : body) >> 13 & 0x7FFF;
+  const FourWords subnormal = reinterpret_cast<FourWords>(size + 0.5F) & 0x3FF;
+  using FourHalves = uint16_t __attribute__((vector_size(8)));
+  const FourHalves halves = __builtin_convertvector(
+      (bits >> 16 & 0x8000) | (size < 0x1p-14F ? subnormal : normal), FourHalves);
+  std::memcpy(to, &halves, sizeof(halves));
+}
 
 // Reads four words from each of four rows, and gives word i of all rows as words[i].
 void LoadTransposed(const uint8_t* from, size_t row_bytes, FourWords* words) {
@@ -109,7 +123,11 @@ void PackPlainPanel(const uint8_t* from, size_t row_bytes, uint8_t* to) {
 class PanelWriter {
  public:
   PanelWriter(const PackedMatrix& matrix, const WeightRows& rows, uint8_t* to)
-      : format_(matrix.format), cols_(matrix.cols), rows_(rows), to_(to) {}
+      : format_(matrix.format),
+        cols_(matrix.cols),
+        num_groups_(format_.NumGroups(cols_)),
+        rows_(rows),
+        to_(to) {}
 
   void Write() {
     const auto pack_levels = format_.bits == 4   ? PackLevels<4>
@@ -129,7 +147,14 @@ class PanelWriter {
   void WriteFactors(OfRow of_row) {
     const DType type = format_.type;
     uint8_t* to = std::exchange(to_, to_ + FactorBytes(format_));
-    for (int row = 0; row < kPanelRows; ++row) StoreAs(type, to, row, of_row(row));
+    if (type != DType::kF16) {
+      for (int row = 0; row < kPanelRows; ++row) StoreAs(type, to, row, of_row(row));
+      return;
+    }
+    for (int row = 0; row < kPanelRows; row += 4) {
+      StoreExactF16(FourFloats{of_row(row), of_row(row + 1), of_row(row + 2), of_row(row + 3)},
+                    to + row * sizeof(uint16_t));
+    }
   }
 
   template <typename OfRow>
@@ -155,7 +180,7 @@ class PanelWriter {
   }
 
   void WriteGroup(int group) {
-    const auto of = [group, stride = format_.NumGroups(cols_)](const auto* values) {
+    const auto of = [group, stride = num_groups_](const auto* values) {
       return [=](int row) { return values[row * stride + group]; };
     };
     if (format_.two_level) {
@@ -169,6 +194,7 @@ class PanelWriter {
 
   const WeightFormat format_;
   const int cols_;
+  const size_t num_groups_;
   const WeightRows rows_;
   uint8_t* to_;
 };

@@ -34,9 +34,9 @@ std::vector<WeightFormat> EveryKindOfFormat() {
 
 const std::vector<WeightFormat> kFormats = EveryKindOfFormat();
 
-// Three super-groups, or an odd number of groups of 192: more than the kernels unpack at once.
+// More than the kernels unpack at once, and no multiple of that.
 int ColsFor(const WeightFormat& format) {
-  return !format.quantized() ? 37 : format.two_level ? 768 : 576;
+  return !format.quantized() ? 293 : format.two_level ? 768 : 576;
 }
 
 // One block in which every level is the same, and every scale 1.
@@ -188,6 +188,43 @@ TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
   want = reference::GatedActivation(Activation::kGeluTanh, reference::Linear(gate, in, bias),
                                     reference::Linear(up, in));
   EXPECT_TRUE(AllClose(gated, want, 2e-6));
+}
+
+// Has every fp16 that is a number as a scale, and weights that equal their scales.
+class EveryScale : public WeightSource {
+ public:
+  EveryScale() : WeightSource(2, 32 * 0x7C01, {4, 32}) {}
+
+  void ReadRows(int begin, int end, const WeightRows& out) const override {
+    const int groups = format().NumGroups(cols());
+    std::memset(out.values, 0x99, (end - begin) * format().RowBytes(cols()));
+    std::memset(out.zeros, 8, (end - begin) * groups);
+    for (int i = 0; i < (end - begin) * groups; ++i) {
+      out.scales[i] = F16ToFloat((begin + i / groups) << 15 | i % groups);
+    }
+  }
+};
+
+TEST(PackedWeights, KeepEveryScaleExactly) {
+  cpu::ThreadPool pool(1);
+  const EveryScale weights;
+  const WeightSource* sources[] = {&weights};
+  const cpu::PackedWeights packed(pool, sources);
+  std::vector<float> got(weights.cols());
+  for (int row = 0; row < weights.rows(); ++row) {
+    cpu::UnpackRow(packed.Of(weights), row, got.data());
+    EXPECT_TRUE(SameBits(got, reference::WeightRow(weights, row)));
+  }
+}
+
+TEST(PackedWeights, TakeAboutTheirSizeInAGgufFile) {
+  const int bytes_of_256_weights[] = {160, 176, 192, 144, 176, 210};
+  for (size_t i = 0; i < std::size(kGgufFormats); ++i) {
+    const RandomWeights weights(16, 256, kGgufFormats[i], 1);
+    const WeightSource* sources[] = {&weights};
+    EXPECT_LE(cpu::PackedWeights::SizeBytes(sources), 1.03 * 16 * bytes_of_256_weights[i])
+        << FormatName(kGgufFormats[i]);
+  }
 }
 
 TEST(PackedWeights, GiveBackEveryRowExactly) {

@@ -7,30 +7,32 @@
 namespace nibble::cpu {
 namespace {
 
-// See VectorTiles.
 template <typename Form>
-class AmxTiles {
+class AmxKernel {
  public:
-  explicit AmxTiles(int num_tokens) : in_use_(num_tokens >= kTokens) {
-    if (in_use_) asm volatile("ldtilecfg %0" ::"m"(kShapes));
-  }
+  static constexpr int kTokens = 16;
 
-  // A thread that holds no tiles is cheaper to switch.
-  ~AmxTiles() {
-    if (in_use_) asm volatile("tilerelease" ::);
-  }
-
-  void Add(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* out) const {
-    for (; num_tokens >= kTokens; num_tokens -= kTokens, out += kTokens * kPanelRows) {
-      AddTile(chunk, in, out);
-      in.first += kTokens * in.stride;
+  // All whole tiles, a chunk of columns at a time.
+  static void Run(const PanelProduct& product) {
+    PanelReader<Form> reader(product.format, product.panel);
+    alignas(kCacheLine) Block chunk[kChunkBlocks];
+    std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
+    asm volatile("ldtilecfg %0" ::"m"(kShapes));
+    for (int first = 0; first < product.num_blocks; first += kChunkBlocks) {
+      const int count = Min(kChunkBlocks, product.num_blocks - first);
+      for (int i = 0; i < count; ++i) Unpack({reader.Next(), chunk[i]});
+      for (int token = 0; token + kTokens <= product.num_tokens; token += kTokens) {
+        AddTile(chunk, count, product.in.From(token, first),
+                token == 0 ? reader.position() : nullptr, product.out + token * kPanelRows);
+      }
     }
-    AddChunkToTiles<Form, kIntegerTileTokens>(chunk, in, num_tokens, out);
+    asm volatile("tilerelease" ::);  // A thread that holds no tiles is cheaper to switch.
   }
 
  private:
-  static constexpr int kTokens = 16;
-  static constexpr int kRuns = kBlockRuns / Form::kSpans;
+  using Block = UnpackedBlock<Form>;
+
+  static constexpr int kRuns = Form::kSpanRuns;
   static constexpr int kSpanCols = kRuns * kRunCols;
   // Matrix registers are not renamed, so spans take turns: registers 0 to 3 hold products, 4 and 5
   // activations, and 6 and 7 levels.
@@ -46,8 +48,13 @@ class AmxTiles {
       {64, 64, 64, 64, kSpanCols, kSpanCols, 64, 64},
       {kTokens, kTokens, kTokens, kTokens, kTokens, kTokens, kRuns, kRuns}};
 
+  NIBBLE_INLINE static void Unpack(const UnpackingBlock<Form>& block) {
+    NIBBLE_FOR(run, kBlockRuns) block.Levels(run, 0);
+    NIBBLE_FOR(span, Form::kSpans) block.Factors(span);
+  }
+
   template <int kTurn>
-  NIBBLE_INLINE static void Multiply(const Chunk<Form>& chunk, TokenBlocks in, unsigned span) {
+  NIBBLE_INLINE static void Multiply(const Block* chunk, TokenBlocks in, unsigned span) {
     const unsigned block = span / Form::kSpans;
     const unsigned run = span % Form::kSpans * kRuns;
     asm volatile(
@@ -57,9 +64,9 @@ class AmxTiles {
         "tdpbsud %%tmm%c[b], %%tmm%c[a], %%tmm%c[c]"
         :
         : [inputs] "r"(in.first[block].levels + run * kRunCols),
-          [stride] "r"(in.stride * sizeof(ActivationBlock)),
-          [levels] "r"(chunk.blocks[block].levels[run]), [line] "r"(size_t{kCacheLine}),
-          [c] "i"(kTurn), [a] "i"(4 + kTurn % 2), [b] "i"(6 + kTurn % 2)
+          [stride] "r"(in.stride * sizeof(ActivationBlock)), [levels] "r"(chunk[block].levels[run]),
+          [line] "r"(size_t{kCacheLine}), [c] "i"(kTurn), [a] "i"(4 + kTurn % 2),
+          [b] "i"(6 + kTurn % 2)
         : "memory");
   }
 
@@ -73,36 +80,48 @@ class AmxTiles {
 
   // Starts one span, and fetches the products of the one that started two turns ago.
   template <int kTurn>
-  NIBBLE_INLINE static void TakeTurn(const Chunk<Form>& chunk, TokenBlocks in, int span,
+  NIBBLE_INLINE static void TakeTurn(const Block* chunk, TokenBlocks in, int span, int num_spans,
                                      Tile<I32, kTokens> (&dots)[kTurns]) {
-    if (span < chunk.num_blocks * Form::kSpans) Multiply<kTurn>(chunk, in, span);
+    if (span < num_spans) Multiply<kTurn>(chunk, in, span);
     if (span >= 2) Fetch<kTurn ^ 2>(dots[kTurn ^ 2]);
   }
 
-  [[gnu::noinline]] static void AddTile(Chunk<Form>& chunk, TokenBlocks in, float* out) {
-    const int num_spans = chunk.num_blocks * Form::kSpans;
-    const uint8_t* upcoming = chunk.TakeUpcoming();
+  // Fetches the next chunk's weights from `upcoming` on, unless that is null.
+  [[gnu::noinline]] static void AddTile(const Block* chunk, int num_blocks, TokenBlocks in,
+                                        const uint8_t* upcoming, float* out) {
+    const int num_spans = num_blocks * Form::kSpans;
     Tile<F32, kTokens> sums;
     LoadTile(out, sums);
     Tile<I32, kTokens> dots[kTurns];
     for (int span = 0; span < num_spans + kTurns; ++span) {
-      if (span % kTurns == 0) TakeTurn<0>(chunk, in, span, dots);
-      if (span % kTurns == 1) TakeTurn<1>(chunk, in, span, dots);
-      if (span % kTurns == 2) TakeTurn<2>(chunk, in, span, dots);
-      if (span % kTurns == 3) TakeTurn<3>(chunk, in, span, dots);
+      if (span % kTurns == 0) TakeTurn<0>(chunk, in, span, num_spans, dots);
+      if (span % kTurns == 1) TakeTurn<1>(chunk, in, span, num_spans, dots);
+      if (span % kTurns == 2) TakeTurn<2>(chunk, in, span, num_spans, dots);
+      if (span % kTurns == 3) TakeTurn<3>(chunk, in, span, num_spans, dots);
       if (span < kTurns) continue;
       const int block = (span - kTurns) / Form::kSpans;
       const int half = span % Form::kSpans;
       if (upcoming != nullptr && half == 0) upcoming = PrefetchBlock<Form>(upcoming);
       NIBBLE_FOR(t, kTokens) {
-        AddSpan<Form, 1>(&dots[span % kTurns][t], chunk.blocks[block].spans[half],
-                         {in.first + block + t * in.stride, 0}, half, &sums[t]);
+        AddSpan<Form, 1>(&dots[span % kTurns][t], chunk[block].spans[half], in.From(t, block), half,
+                         &sums[t]);
       }
     }
     StoreTile(sums, out);
   }
+};
 
-  const bool in_use_;
+// Takes the place of VectorTiles, and leaves it the tokens that fill no tile.
+struct AmxTiles {
+  template <typename Form>
+  static void Multiply(PanelProduct product) {
+    constexpr int kTokens = AmxKernel<Form>::kTokens;
+    if (product.num_tokens >= kTokens) {
+      AmxKernel<Form>::Run(product);
+      product.Skip(product.num_tokens / kTokens * kTokens);
+    }
+    VectorTiles::Multiply<Form>(product);
+  }
 };
 
 }  // namespace

@@ -65,36 +65,37 @@ I32 AddPairs(__m256i sums, int16_t factor) {
   return reinterpret_cast<I32>(_mm256_madd_epi16(sums, _mm256_set1_epi16(factor)));
 }
 
-// The multiplier is the scarce unit and widening needs it too, so partial sums stay 16 bits wide
-// for as long as they cannot overflow: 16 products of 15 * 127, 8 of 31 * 127 or 4 of 63 * 127.
-template <int kBits>
+// The multiplier is the scarce unit and widening needs it too, so sums stay 16 bits wide over all
+// their runs. 16 products of 15 * 127 fit. Those of wider levels fit once centered, as 16 of
+// 16 * 127 or 8 of 32 * 127, so such a sum starts from its centering and may wrap on the way.
+template <int kBits, int kRuns>
 struct IntegerDot {
-  static constexpr bool kCentered = false;
-  static constexpr int kRunsPerSum = 128 >> kBits;
+  static_assert(kRuns << kBits <= 256);
+  static constexpr bool kCentered = kRuns << kBits == 256;
 
   static U32 Prepare(U32 levels) { return levels; }
-  static I32 Multiply(U32 levels, U32 inputs) {
-    return reinterpret_cast<I32>(_mm256_maddubs_epi16(Raw(levels), Raw(inputs)));
-  }
   static I32 Add(I32 partial, U32 levels, U32 inputs) {
-    return reinterpret_cast<I32>(_mm256_add_epi16(Raw(partial), Raw(Multiply(levels, inputs))));
+    return reinterpret_cast<I32>(
+        _mm256_add_epi16(Raw(partial), _mm256_maddubs_epi16(Raw(levels), Raw(inputs))));
+  }
+  static I32 Start(U32 levels, U32 inputs, U32 centering) {
+    return Add(kCentered ? reinterpret_cast<I32>(centering) : I32{}, levels, inputs);
   }
   static I32 Total(I32 partial) { return AddPairs(Raw(partial), 1 << (8 - kBits)); }
 };
 
 // Two products of whole bytes fit in 16 bits only if the level is centered. The multiplication
 // wants it unsigned, so its sign moves to the input.
-template <>
-struct IntegerDot<8> {
+template <int kRuns>
+struct IntegerDot<8, kRuns> {
   static constexpr bool kCentered = true;
-  static constexpr int kRunsPerSum = kBlockRuns;
 
   static U32 Prepare(U32 levels) { return levels ^ 0x80808080; }
-  static I32 Multiply(U32 levels, U32 inputs) {
+  static I32 Add(I32 partial, U32 levels, U32 inputs) {
     const __m256i signed_inputs = _mm256_sign_epi8(Raw(inputs), Raw(levels));
-    return AddPairs(_mm256_maddubs_epi16(_mm256_abs_epi8(Raw(levels)), signed_inputs), 1);
+    return partial + AddPairs(_mm256_maddubs_epi16(_mm256_abs_epi8(Raw(levels)), signed_inputs), 1);
   }
-  static I32 Add(I32 partial, U32 levels, U32 inputs) { return partial + Multiply(levels, inputs); }
+  static I32 Start(U32 levels, U32 inputs, U32 /*centering*/) { return Add(I32{}, levels, inputs); }
   static I32 Total(I32 partial) { return partial; }
 };
 

@@ -62,16 +62,15 @@ void Pin(Vector& value) {
   asm volatile("" : "+v"(value));
 }
 
-template <int kBits>
+template <int kBits, int kRuns>
 struct IntegerDot {
   static constexpr bool kCentered = false;
-  static constexpr int kRunsPerSum = kBlockRuns;
 
   static U32 Prepare(U32 levels) { return levels << (8 - kBits); }
   static I32 Add(I32 partial, U32 levels, U32 inputs) {
     return reinterpret_cast<I32>(_mm512_dpbusd_epi32(Raw(partial), Raw(levels), Raw(inputs)));
   }
-  static I32 Multiply(U32 levels, U32 inputs) { return Add(I32{}, levels, inputs); }
+  static I32 Start(U32 levels, U32 inputs, U32 /*centering*/) { return Add(I32{}, levels, inputs); }
   static I32 Total(I32 partial) { return partial; }
 };
 

@@ -6,6 +6,26 @@
 namespace nibble::cpu {
 namespace {
 
+// `halves` holds the levels of each half of a block, summed lane by lane.
+NIBBLE_INLINE void SetCenterings(const I32 (&halves)[2], ActivationBlock& block) {
+  int pairs[2][2];
+  NIBBLE_FOR(half, 2) {
+    I32 sums = halves[half];
+    NIBBLE_UNROLL
+    for (int width = 1; width < kLanes; width *= width == 1 ? kRunCols : 2) {
+      sums += SwapLanes(sums, width);
+    }
+    NIBBLE_FOR(pair, 2) {
+      pairs[half][pair] = sums[2 * pair];
+      block.pair_centerings[1 + half][pair] = -32 * sums[2 * pair];
+    }
+    block.half_centerings[half] = block.scale * (-kMiddleLevel * (sums[0] + sums[2]));
+  }
+  NIBBLE_FOR(pair, 2) block.pair_centerings[0][pair] = -16 * (pairs[0][pair] + pairs[1][pair]);
+  const int sum = pairs[0][0] + pairs[0][1] + pairs[1][0] + pairs[1][1];
+  block.centering = block.scale * (-kMiddleLevel * sum);
+}
+
 inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
   const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
   for (const ActivationBlock* end = out + num_blocks; out < end; ++out, in += kBlockCols) {
@@ -17,18 +37,16 @@ inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
     }
     const auto largest = __builtin_bit_cast(float, ReduceLanes(magnitudes, larger));
     const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    F32 sums[2] = {};
+    I32 sums[2] = {};
     NIBBLE_UNROLL
     for (int i = 0; i < kBlockCols; i += kLanes) {
       const F32 shifted = MulAdd(Load(in + i), Splat(inverse), Splat(kRounder));
       StoreLowBytes(reinterpret_cast<I32>(shifted), out->levels + i);
-      sums[2 * i / kBlockCols] += shifted - kRounder;
+      sums[2 * i / kBlockCols] +=
+          reinterpret_cast<I32>(shifted) - __builtin_bit_cast(int, kRounder);
     }
-    const float halves[2] = {-kMiddleLevel * SumOfLanes(sums[0]),
-                             -kMiddleLevel * SumOfLanes(sums[1])};
     out->scale = largest / 127;
-    out->centering = out->scale * (halves[0] + halves[1]);
-    for (int half = 0; half < 2; ++half) out->half_centerings[half] = out->scale * halves[half];
+    SetCenterings(sums, *out);
   }
 }
 

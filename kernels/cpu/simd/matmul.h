@@ -3,22 +3,13 @@
 #pragma once
 
 #include "kernels/cpu/simd/panel_reader.h"
+#include "kernels/cpu/simd/plain_matmul.h"
 
 namespace nibble::cpu {
 namespace {
 
-// How far ahead of its loads a stream of weights is fetched: some times memory's latency.
-constexpr int kPrefetchBytes = 3072;
 // Unpacked, this many blocks take a third of the first-level cache.
 constexpr int kChunkBlocks = 16;
-
-// A value for each of some tokens and each row of a panel.
-template <typename Vector, int kTokens>
-using Tile = Vector[kTokens][kPanelVectors];
-
-#define NIBBLE_FOR_TILE(t, v) \
-  NIBBLE_FOR(t, kTokens)      \
-    NIBBLE_FOR(v, kPanelVectors)
 
 // The same block of several tokens.
 struct TokenBlocks {
@@ -27,40 +18,41 @@ struct TokenBlocks {
 
   NIBBLE_INLINE const ActivationBlock& operator[](int token) const { return first[token * stride]; }
 
-  template <typename Form>
-  NIBBLE_INLINE F32 Centering(int token, int span) const {
-    const ActivationBlock& block = (*this)[token];
-    return Splat(Form::kSpans == 1 ? block.centering : block.half_centerings[span]);
-  }
-
-  NIBBLE_INLINE U32 Run(int token, int run) const {
-    uint32_t word = 0;
-    std::memcpy(&word, (*this)[token].levels + run * kRunCols, sizeof(word));
-    return word + U32{};
+  NIBBLE_INLINE TokenBlocks From(int token, int block) const {
+    return {first + token * stride + block, stride};
   }
 };
 
-// The integer products over runs [first, first + kRuns) of a block.
-template <typename Dot, int kRuns, int kTokens, typename Block>
-NIBBLE_INLINE void MultiplyRuns(const Block& block, const TokenBlocks& in, int first,
+NIBBLE_INLINE U32 SplatWord(const void* from) {
+  uint32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return word + U32{};
+}
+
+template <typename Form>
+NIBBLE_INLINE F32 Centering(const ActivationBlock& in, int span) {
+  return Splat(Form::kSpans == 1 ? in.centering : in.half_centerings[span]);
+}
+
+// The integer products of one span of a block.
+template <typename Form, int kTokens, typename Block>
+NIBBLE_INLINE void MultiplySpan(const Block& block, const TokenBlocks& in, int span,
                                 Tile<I32, kTokens>& dots) {
-  constexpr int kRunsPerSum = Dot::kRunsPerSum < kRuns ? Dot::kRunsPerSum : kRuns;
-  Tile<I32, kTokens> partial = {};
-  NIBBLE_FOR(i, kRuns) {
+  using Dot = typename Form::Dot;
+  NIBBLE_FOR(i, Form::kSpanRuns) {
+    const int run = span * Form::kSpanRuns + i;
     U32 levels[kPanelVectors];
-    NIBBLE_FOR(v, kPanelVectors) levels[v] = block.Levels(first + i, v);
-    NIBBLE_FOR_TILE(t, v) {
-      const U32 inputs = in.Run(t, first + i);
-      partial[t][v] = i % kRunsPerSum == 0 ? Dot::Multiply(levels[v], inputs)
-                                           : Dot::Add(partial[t][v], levels[v], inputs);
-      Pin(partial[t][v]);
-    }
-    if ((i + 1) % kRunsPerSum != 0) continue;
-    NIBBLE_FOR_TILE(t, v) {
-      dots[t][v] = Dot::Total(partial[t][v]) + (i < kRunsPerSum ? I32{} : dots[t][v]);
-      Pin(dots[t][v]);
+    NIBBLE_FOR(v, kPanelVectors) levels[v] = block.Levels(run, v);
+    NIBBLE_FOR(t, kTokens) {
+      const U32 inputs = SplatWord(in[t].levels + run * kRunCols);
+      const U32 centering = SplatWord(in[t].pair_centerings[Form::kSpans - 1 + span]);
+      NIBBLE_FOR(v, kPanelVectors) {
+        Pin(dots[t][v] = i == 0 ? Dot::Start(levels[v], inputs, centering)
+                                : Dot::Add(dots[t][v], levels[v], inputs));
+      }
     }
   }
+  NIBBLE_FOR_TILE(t, v) Pin(dots[t][v] = Dot::Total(dots[t][v]));
 }
 
 // Scales a span's integer products and adds them to the sums. Each step covers the whole tile
@@ -74,36 +66,25 @@ NIBBLE_INLINE void AddSpan(const Tile<I32, kTokens> dots, const SpanFactors& fac
     const F32 scale = Splat(in[t].scale);
     Pin(terms[t][v] = Form::kOffsets || Form::Dot::kCentered
                           ? terms[t][v] * scale
-                          : MulAdd(terms[t][v], scale, in.Centering<Form>(t, span)));
+                          : MulAdd(terms[t][v], scale, Centering<Form>(in[t], span)));
   }
   NIBBLE_FOR_TILE(t, v) {
     Pin(terms[t][v] = MulAdd(terms[t][v], factors.scales[v], sums[t][v]));
   }
   NIBBLE_FOR_TILE(t, v) {
     sums[t][v] = Form::kOffsets
-                     ? MulAdd(factors.offsets[v], in.Centering<Form>(t, span), terms[t][v])
+                     ? MulAdd(factors.offsets[v], Centering<Form>(in[t], span), terms[t][v])
                      : terms[t][v];
   }
 }
 
 template <typename Form, int kTokens, typename Block>
 NIBBLE_INLINE void AddBlock(const Block& block, const TokenBlocks& in, Tile<F32, kTokens>& sums) {
-  constexpr int kRuns = kBlockRuns / Form::kSpans;
   NIBBLE_FOR(span, Form::kSpans) {
     Tile<I32, kTokens> dots = {};
-    MultiplyRuns<typename Form::Dot, kRuns>(block, in, span * kRuns, dots);
-    AddSpan<Form, kTokens>(dots, block.spans[span], in, span, sums);
+    MultiplySpan<Form>(block, in, span, dots);
+    AddSpan<Form, kTokens>(dots, block.Factors(span), in, span, sums);
   }
-}
-
-template <int kTokens>
-NIBBLE_INLINE void LoadTile(const float* from, Tile<F32, kTokens>& sums) {
-  NIBBLE_FOR_TILE(t, v) sums[t][v] = Load(from + t * kPanelRows + v * kLanes);
-}
-
-template <int kTokens>
-NIBBLE_INLINE void StoreTile(const Tile<F32, kTokens>& sums, float* out) {
-  NIBBLE_FOR_TILE(t, v) Store(sums[t][v], out + t * kPanelRows + v * kLanes);
 }
 
 // Fetches a block's levels, and a line more for its scales. Returns where they end.
@@ -114,173 +95,127 @@ NIBBLE_INLINE const uint8_t* PrefetchBlock(const uint8_t* at) {
   return at + (Form::kBits + 1) * kCacheLine;
 }
 
-// A lone token multiplies levels as they are unpacked, while memory streams in.
-template <typename Form>
-[[gnu::noinline]] void MultiplyPacked(const PackedMatrix& matrix, const uint8_t* panel,
-                                      const ActivationBlock* in, float* out) {
-  PanelReader<Form> reader(matrix.format, panel);
-  Tile<F32, 1> sums = {};
-  for (const ActivationBlock* end = in + matrix.cols / kBlockCols; in < end; ++in) {
-    PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
-    AddBlock<Form>(reader.Next(), {in, 0}, sums);
-  }
-  StoreTile(sums, out);
-}
-
-template <typename Form>
-struct Chunk {
-  UnpackedBlock<Form> blocks[kChunkBlocks];
+// One quantized panel times some tokens. `out` is [num_tokens][kPanelRows].
+struct PanelProduct {
+  const WeightFormat& format;
+  const uint8_t* panel;
+  TokenBlocks in;
   int num_blocks;
-  const uint8_t* upcoming;
+  int num_tokens;
+  float* out;
 
-  // The next chunk's weights for the first tile to fetch, and null for the others.
-  const uint8_t* TakeUpcoming() {
-    const uint8_t* taken = upcoming;
-    upcoming = nullptr;
-    return taken;
+  void Skip(int tokens) {
+    in = in.From(tokens, 0);
+    num_tokens -= tokens;
+    out += tokens * kPanelRows;
   }
 };
 
+// One tile of tokens multiplies levels as they are unpacked, while memory streams in.
 template <typename Form, int kTokens>
-[[gnu::noinline]] void AddChunk(Chunk<Form>& chunk, TokenBlocks in, float* out) {
+[[gnu::noinline]] void MultiplyPacked(const PanelProduct product) {
+  PanelReader<Form> reader(product.format, product.panel);
+  Tile<F32, kTokens> sums = {};
+  for (int i = 0; i < product.num_blocks; ++i) {
+    PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
+    AddBlock<Form>(reader.Next(), product.in.From(0, i), sums);
+  }
+  StoreTile(sums, product.out);
+}
+
+template <typename Form, int kTokens>
+[[gnu::noinline]] void AddUnpacked(const UnpackedBlock<Form>* blocks, int num_blocks,
+                                   const TokenBlocks in, float* out) {
   Tile<F32, kTokens> sums;
   LoadTile(out, sums);
-  const uint8_t* upcoming = chunk.TakeUpcoming();
-  for (int i = 0; i < chunk.num_blocks; ++i, ++in.first) {
-    if (upcoming != nullptr) upcoming = PrefetchBlock<Form>(upcoming);
-    AddBlock<Form>(chunk.blocks[i], in, sums);
-  }
+  for (int i = 0; i < num_blocks; ++i) AddBlock<Form>(blocks[i], in.From(0, i), sums);
   StoreTile(sums, out);
+}
+
+// All whole tiles, a chunk of columns at a time. The first tile unpacks the chunk for the others.
+template <typename Form, int kTokens>
+[[gnu::noinline]] void MultiplySharing(const PanelProduct product) {
+  PanelReader<Form> reader(product.format, product.panel);
+  alignas(kCacheLine) UnpackedBlock<Form> chunk[kChunkBlocks];
+  std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
+  for (int first = 0; first < product.num_blocks; first += kChunkBlocks) {
+    const int count = Min(kChunkBlocks, product.num_blocks - first);
+    Tile<F32, kTokens> sums;
+    LoadTile(product.out, sums);
+    for (int i = 0; i < count; ++i) {
+      PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
+      const UnpackingBlock<Form> block = {reader.Next(), chunk[i]};
+      AddBlock<Form>(block, product.in.From(0, first + i), sums);
+    }
+    StoreTile(sums, product.out);
+    for (int token = kTokens; token + kTokens <= product.num_tokens; token += kTokens) {
+      AddUnpacked<Form, kTokens>(chunk, count, product.in.From(token, first),
+                                 product.out + token * kPanelRows);
+    }
+  }
 }
 
 // Covers the tokens with tiles of kTokens, and the rest with tiles of half as many.
 template <typename Form, int kTokens>
-void AddChunkToTiles(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* out) {
-  for (; num_tokens >= kTokens; num_tokens -= kTokens) {
-    AddChunk<Form, kTokens>(chunk, in, out);
-    in.first += kTokens * in.stride;
-    out += kTokens * kPanelRows;
+void MultiplyPackedTiles(PanelProduct product) {
+  for (; product.num_tokens >= kTokens; product.Skip(kTokens)) {
+    MultiplyPacked<Form, kTokens>(product);
   }
-  if constexpr (kTokens > 1) AddChunkToTiles<Form, kTokens / 2>(chunk, in, num_tokens, out);
+  if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product);
 }
 
-// Adds the products of a panel's chunks to the sums of all tokens, in vector registers.
-template <typename Form>
+// Multiplies in vector registers.
 struct VectorTiles {
-  explicit VectorTiles(int /*num_tokens*/) {}
-
-  void Add(Chunk<Form>& chunk, TokenBlocks in, int num_tokens, float* out) const {
-    AddChunkToTiles<Form, kIntegerTileTokens>(chunk, in, num_tokens, out);
+  template <typename Form>
+  static void Multiply(PanelProduct product) {
+    constexpr int kTokens = kIntegerTileTokens;
+    if (product.num_tokens >= kTokens) {
+      MultiplySharing<Form, kTokens>(product);
+      product.Skip(product.num_tokens / kTokens * kTokens);
+    }
+    MultiplyPackedTiles<Form, kTokens / 2>(product);
   }
 };
 
-// Several tokens share the unpacking, a chunk of columns at a time.
-template <typename Form, typename Tiles>
-void MultiplyUnpacked(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
-                      float* out) {
-  const int num_blocks = matrix.cols / kBlockCols;
-  PanelReader<Form> reader(matrix.format, panel);
-  const Tiles tiles(in.num_tokens);
-  alignas(kCacheLine) Chunk<Form> chunk;
-  std::memset(out, 0, sizeof(float) * in.num_tokens * kPanelRows);
-  for (int first = 0; first < num_blocks; first += kChunkBlocks) {
-    chunk.num_blocks = Min(kChunkBlocks, num_blocks - first);
-    for (int i = 0; i < chunk.num_blocks; ++i) chunk.blocks[i].Unpack(reader.Next());
-    chunk.upcoming = reader.position();
-    tiles.Add(chunk, {in.blocks + first, static_cast<size_t>(num_blocks)}, in.num_tokens, out);
-  }
-}
-
-template <typename Form>
-void MultiplyEachPacked(const PackedMatrix& matrix, const uint8_t* panel, const Activations& in,
-                        float* out) {
-  for (size_t token = 0; token < static_cast<size_t>(in.num_tokens); ++token) {
-    MultiplyPacked<Form>(matrix, panel, in.blocks + token * matrix.cols / kBlockCols,
-                         out + token * kPanelRows);
-  }
-}
-
-template <template <typename> class Tiles, typename Form>
-auto ChoosePath(int num_tokens) {
-  return num_tokens > 1 ? MultiplyUnpacked<Form, Tiles<Form>> : MultiplyEachPacked<Form>;
-}
-
 // Two spans with offsets serve any format. Kernels take long to compile, so only the formats that
 // checkpoints are known to have get their own.
-template <template <typename> class Tiles, int kBits>
-auto ChooseKernel(const WeightFormat& format, [[maybe_unused]] int num_tokens) {
-  [[maybe_unused]] const bool offsets = format.has_zeros || format.has_offsets;
+template <typename Tiles, int kBits>
+void MultiplyQuantized(const PanelProduct& product) {
+  [[maybe_unused]] const bool offsets = product.format.has_zeros || product.format.has_offsets;
+  [[maybe_unused]] const bool halves = product.format.group_size < kBlockCols;
   if constexpr (kIntegerTileTokens > 1 && kBits == 6) {
-    if (format.group_size < kBlockCols && !offsets) {
-      return ChoosePath<Tiles, BlockForm<6, 2, false>>(num_tokens);
-    }
+    if (halves && !offsets) return Tiles::template Multiply<BlockForm<6, 2, false>>(product);
   } else if constexpr (kIntegerTileTokens > 1) {
-    if (format.group_size >= kBlockCols) {
-      return offsets ? ChoosePath<Tiles, BlockForm<kBits, 1, true>>(num_tokens)
-                     : ChoosePath<Tiles, BlockForm<kBits, 1, false>>(num_tokens);
-    }
+    if (!halves && offsets) return Tiles::template Multiply<BlockForm<kBits, 1, true>>(product);
+    if (!halves) return Tiles::template Multiply<BlockForm<kBits, 1, false>>(product);
   }
-  return MultiplyEachPacked<BlockForm<kBits, 2, true>>;
+  MultiplyPackedTiles<BlockForm<kBits, 2, true>, 1>(product);
 }
 
-template <DType kType, int kTokens>
-[[gnu::noinline]] void MultiplyPlain(const uint8_t* at, const float* in, size_t cols, float* out) {
-  Tile<F32, kTokens> sums = {};
-  for (size_t col = 0; col < cols; ++col) {
-    __builtin_prefetch(at + kPrefetchBytes);
-    NIBBLE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v, at += kVectorBytes<kType>) {
-      const F32 weights = LoadTyped<kType>(at);
-      NIBBLE_FOR(t, kTokens) {
-        sums[t][v] = MulAdd(weights, Splat(in[t * cols + col]), sums[t][v]);
-      }
-    }
-  }
-  StoreTile(sums, out);
-}
-
-// Each token's row takes an address register, so tiles stop at 12 even where more sums would fit.
-template <DType kType, int kTokens = (kFloatTilePanels < 12 ? kFloatTilePanels : 12)>
-void MultiplyPlainTiles(const uint8_t* panel, const float* in, size_t cols, int num_tokens,
-                        float* out) {
-  for (; num_tokens >= kTokens; num_tokens -= kTokens) {
-    MultiplyPlain<kType, kTokens>(panel, in, cols, out);
-    in += kTokens * cols;
-    out += kTokens * kPanelRows;
-  }
-  if constexpr (kTokens > 1) {
-    MultiplyPlainTiles<kType, kTokens == 6 ? 4 : kTokens / 2>(panel, in, cols, num_tokens, out);
-  }
-}
-
-template <template <typename> class Tiles>
+template <typename Tiles>
 void MultiplyPanel(const PackedMatrix& matrix, int panel, const Activations& in, float* out) {
   const WeightFormat& format = matrix.format;
   const uint8_t* weights = matrix.data + panel * matrix.panel_bytes;
   if (format.bits == 0) {
-    const auto multiply = format.type == DType::kBF16  ? MultiplyPlainTiles<DType::kBF16>
-                          : format.type == DType::kF16 ? MultiplyPlainTiles<DType::kF16>
-                                                       : MultiplyPlainTiles<DType::kF32>;
+    const auto multiply = format.type == DType::kBF16  ? MultiplyPlain<DType::kBF16>
+                          : format.type == DType::kF16 ? MultiplyPlain<DType::kF16>
+                                                       : MultiplyPlain<DType::kF32>;
     return multiply(weights, in.values, matrix.cols, in.num_tokens, out);
   }
-  const auto multiply = format.bits == 4   ? ChooseKernel<Tiles, 4>(format, in.num_tokens)
-                        : format.bits == 5 ? ChooseKernel<Tiles, 5>(format, in.num_tokens)
-                        : format.bits == 6 ? ChooseKernel<Tiles, 6>(format, in.num_tokens)
-                                           : ChooseKernel<Tiles, 8>(format, in.num_tokens);
-  multiply(matrix, weights, in, out);
+  const auto multiply = format.bits == 4   ? MultiplyQuantized<Tiles, 4>
+                        : format.bits == 5 ? MultiplyQuantized<Tiles, 5>
+                        : format.bits == 6 ? MultiplyQuantized<Tiles, 6>
+                                           : MultiplyQuantized<Tiles, 8>;
+  const int num_blocks = matrix.cols / kBlockCols;
+  multiply({format,
+            weights,
+            {in.blocks, static_cast<size_t>(num_blocks)},
+            num_blocks,
+            in.num_tokens,
+            out});
   // Takes back the shift of the levels: see kMiddleLevel.
   const float unit = static_cast<float>(1 << format.bits) / 256;
   for (int i = 0; i < in.num_tokens * kPanelRows; i += kLanes) Store(Load(out + i) * unit, out + i);
-}
-
-inline void StorePanel(const float* results, int num_tokens, int count, bool adds, size_t stride,
-                       float* out) {
-  for (int token = 0; token < num_tokens; ++token, results += kPanelRows, out += stride) {
-    ForEachVector(count, [=](int i, int lanes) {
-      const F32 values = Load(results + i);
-      StoreSome(adds ? LoadSome(out + i, lanes) + values : values, lanes, out + i);
-    });
-  }
 }
 
 }  // namespace

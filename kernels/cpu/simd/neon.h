@@ -68,10 +68,9 @@ void Pin(Vector& value) {
   asm volatile("" : "+w"(value));
 }
 
-template <int kBits>
+template <int kBits, int kRuns>
 struct IntegerDot {
   static constexpr bool kCentered = true;
-  static constexpr int kRunsPerSum = kBlockRuns;
 
   static U32 Prepare(U32 levels) { return levels << (8 - kBits) ^ 0x80808080; }
 
@@ -86,7 +85,7 @@ struct IntegerDot {
 #endif
   }
 
-  static I32 Multiply(U32 levels, U32 inputs) { return Add(I32{}, levels, inputs); }
+  static I32 Start(U32 levels, U32 inputs, U32 /*centering*/) { return Add(I32{}, levels, inputs); }
   static I32 Total(I32 partial) { return partial; }
 };
 

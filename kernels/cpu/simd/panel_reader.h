@@ -14,7 +14,8 @@ struct BlockForm {
   static constexpr int kSpans = kSpansOfBlock;
   static constexpr bool kOffsets = kHasOffsets;
   static constexpr float kLevelUnit = 1 << (8 - kBits);
-  using Dot = IntegerDot<kBits>;
+  static constexpr int kSpanRuns = kBlockRuns / kSpans;
+  using Dot = IntegerDot<kBits, kSpanRuns>;
 };
 
 // A span adds scales * its product + offsets * the activations' centering to a panel's sums,
@@ -38,11 +39,16 @@ struct PackedBlock {
       if (piece.width == 0) break;
       const auto bytes =
           reinterpret_cast<U32>(Load(lines + piece.line * kCacheLine + vector * sizeof(U32)));
-      levels |= bytes >> (piece.shift - filled) & 0x01010101U * ((1U << piece.width) - 1) << filled;
+      // Masking first lets the mask's instruction do the load.
+      U32 bits = bytes & 0x01010101U * ((1U << piece.width) - 1) << piece.shift;
+      if (piece.shift != 0) Pin(bits);
+      levels |= bits >> (piece.shift - filled);
       filled += piece.width;
     }
     return Form::Dot::Prepare(levels);
   }
+
+  NIBBLE_INLINE const SpanFactors& Factors(int span) const { return spans[span]; }
 };
 
 // A block that has been unpacked for many tokens to use.
@@ -52,15 +58,25 @@ struct UnpackedBlock {
   SpanFactors spans[Form::kSpans];
 
   NIBBLE_INLINE U32 Levels(int run, int vector) const { return levels[run][vector]; }
+  NIBBLE_INLINE const SpanFactors& Factors(int span) const { return spans[span]; }
+};
 
-  NIBBLE_INLINE void Unpack(const PackedBlock<Form>& block) {
+// A packed block that leaves whatever is read of it in an unpacked one.
+template <typename Form>
+struct UnpackingBlock {
+  const PackedBlock<Form>& from;
+  UnpackedBlock<Form>& to;
+
+  NIBBLE_INLINE U32 Levels(int run, int vector) const {
+    return to.levels[run][vector] = from.Levels(run, vector);
+  }
+
+  NIBBLE_INLINE const SpanFactors& Factors(int span) const {
     NIBBLE_FOR(v, kPanelVectors) {
-      NIBBLE_FOR(run, kBlockRuns) levels[run][v] = block.Levels(run, v);
-      NIBBLE_FOR(span, Form::kSpans) {
-        spans[span].scales[v] = block.spans[span].scales[v];
-        if (Form::kOffsets) spans[span].offsets[v] = block.spans[span].offsets[v];
-      }
+      to.spans[span].scales[v] = from.spans[span].scales[v];
+      if (Form::kOffsets) to.spans[span].offsets[v] = from.spans[span].offsets[v];
     }
+    return from.spans[span];
   }
 };
 
@@ -74,7 +90,7 @@ class PanelReader {
 
   // Valid until the next call.
   NIBBLE_INLINE const PackedBlock<Form>& Next() {
-    if (col_ == group_end_) {
+    if (__builtin_expect(col_ == group_end_, true)) {
       if (format_.two_level && col_ % kSuperGroupCols == 0) ReadFactors(super_group_);
       ReadGroup(block_.spans[0]);
       if constexpr (Form::kSpans == 2) {

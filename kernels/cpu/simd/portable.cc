@@ -58,13 +58,12 @@ void StoreLowBytes(I32 values, int8_t* to) {
 template <typename Vector>
 void Pin(Vector& /*value*/) {}
 
-// Exact dot products. Each lane has a run of one row's levels and a run of one token's activations.
-template <int kBits>
+// Exact dot products over kRuns runs. Each lane has a run of one row's levels and a run of one
+// token's activations.
+template <int kBits, int kRuns>
 struct IntegerDot {
   // Whether a level counts less kMiddleLevel.
   static constexpr bool kCentered = true;
-  // How many runs a partial sum may take in.
-  static constexpr int kRunsPerSum = kBlockRuns;
 
   // From a level in the low bits of each byte to what Add() takes.
   static U32 Prepare(U32 levels) { return levels << (8 - kBits) ^ 0x80808080; }
@@ -79,8 +78,8 @@ struct IntegerDot {
            (reinterpret_cast<I32>(pairs) >> 16);
   }
 
-  // Starts a partial sum.
-  static I32 Multiply(U32 levels, U32 inputs) { return Add(I32{}, levels, inputs); }
+  // The first run. `centering` is from ActivationBlock::pair_centerings, for sums that need it.
+  static I32 Start(U32 levels, U32 inputs, U32 /*centering*/) { return Add(I32{}, levels, inputs); }
 
   // The value of a partial sum, with levels counted as if shifted to the top of their bytes.
   static I32 Total(I32 partial) { return partial; }

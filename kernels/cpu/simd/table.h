@@ -9,7 +9,7 @@
 namespace nibble::cpu {
 namespace {
 
-template <template <typename> class Tiles = VectorTiles>
+template <typename Tiles = VectorTiles>
 constexpr KernelTable MakeTable(const char* name) {
   return {.name = name,
           .dequantize_row = DequantizeRow,

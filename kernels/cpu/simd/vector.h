@@ -80,15 +80,19 @@ NIBBLE_INLINE void ForEachTile(int begin, int end, Body body) {
   if constexpr (kLargest > 1) ForEachTile<kLargest - 1>(begin, end, body);
 }
 
+// Exchanges the lanes that are `width` apart, a power of two.
+template <typename Vector>
+NIBBLE_INLINE Vector SwapLanes(Vector values, int width) {
+  Vector swapped = {};
+  NIBBLE_FOR(i, kLanes) swapped[i] = values[i ^ width];
+  return swapped;
+}
+
 template <typename Vector, typename Combine>
 NIBBLE_INLINE auto ReduceLanes(Vector values, Combine combine) {
   NIBBLE_UNROLL
-  for (int width = 1; width < kLanes; width *= 2) {
-    Vector swapped = {};
-    NIBBLE_UNROLL
-    for (int i = 0; i < kLanes; ++i) swapped[i] = values[i ^ width];
-    values = combine(values, swapped);
-  }
+  for (int width = 1; width < kLanes; width *= 2)
+    values = combine(values, SwapLanes(values, width));
   return values[0];
 }
 
