@@ -24,6 +24,21 @@ KERNEL_PEERS = {
     "bench_cuda_linear": "linear_peers.py",
     "bench_cuda_attention": "attention_peers.py",
 }
+# No reply reaches its end, and its strings are bounded so that even a made-up model moves on.
+ENDLESS_SCHEMA = {
+    "type": "array",
+    "minItems": 10000,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 60},
+            "day": {"type": "string", "format": "date"},
+            "count": {"type": "integer", "minimum": 0, "maximum": 999},
+            "size": {"enum": ["small", "medium", "large"]},
+        },
+        "required": ["name", "day", "count", "size"],
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,7 @@ class Measurements:
         self.scale = scale
         self.greedy_points: dict[int, Point] = {}
 
-    def steady_point(self, name: str, streams: int, **sampling: float) -> Point:
+    def steady_point(self, name: str, streams: int, **flags: object) -> Point:
         """One wave of requests, long enough for all of them to decode at once."""
         output_len = self.scale.output_lens[streams]
         for length in (output_len, 3 * output_len):
@@ -85,7 +100,7 @@ class Measurements:
                 # they are half way through their output on average.
                 input_len=self.scale.context - length // 2,
                 output_len=length,
-                **sampling,
+                **flags,
             )
             decode = point["decode"]
             if (
@@ -133,6 +148,12 @@ class Measurements:
         for streams in self.scale.sampled_streams:
             point = self.steady_point("sampled", streams, temperature=0.8, top_p=0.9)
             yield self.cost(f"Temperature 0.8 and top-p 0.9, {streams_text(streams)}", point, 5)
+
+    def structured(self) -> Iterator[Row]:
+        body = json.dumps({"structured_outputs": {"json": ENDLESS_SCHEMA}})
+        for streams in self.scale.sampled_streams:
+            point = self.steady_point("structured", streams, extra_body=body)
+            yield self.cost(f"A JSON schema, {streams_text(streams)}", point, 10)
 
     def stall(self) -> Iterator[Row]:
         server, scale = self.server, self.scale
@@ -182,6 +203,7 @@ SERVER_PARTS: dict[str, Callable[[Measurements], Iterator[Row]]] = {
     "decode": Measurements.decode,
     "prefill": Measurements.prefill,
     "sampling": Measurements.sampling,
+    "structured": Measurements.structured,
     "stall": Measurements.stall,
     "chart": Measurements.chart,
 }

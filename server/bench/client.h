@@ -17,6 +17,7 @@ struct RequestOptions {
   double temperature = 0;
   double top_p = 1;
   bool ignore_eos = false;
+  std::string extra_body;  // A JSON object, merged into each HTTP request; or empty.
 };
 
 class Client {

@@ -9,7 +9,7 @@
 namespace nibble::bench {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;  // A schema's properties are written in their order.
 
 constexpr size_t kMaxMessageBytes = 300;
 
@@ -59,6 +59,8 @@ std::optional<TokenUsage> ReadUsage(const Json& usage) {
 
 }  // namespace
 
+bool IsJsonObject(std::string_view text) { return ParseLeniently(text).is_object(); }
+
 std::string OpenAiRequestBody(const Prompt& prompt, const RequestOptions& options) {
   Json body;
   body["model"] = options.model;
@@ -80,6 +82,7 @@ std::string OpenAiRequestBody(const Prompt& prompt, const RequestOptions& option
       added["content"] = message.content;
     }
   }
+  if (!options.extra_body.empty()) body.update(ParseLeniently(options.extra_body));
   return body.dump();
 }
 

@@ -8,6 +8,8 @@
 
 namespace nibble::bench {
 
+bool IsJsonObject(std::string_view text);
+
 std::string OpenAiRequestBody(const Prompt& prompt, const RequestOptions& options);
 
 // Records one event of a completion or chat stream, and returns whether it says that the reply is

@@ -6,6 +6,7 @@
 #include <sstream>
 #include <string>
 
+#include "server/bench/openai.h"
 #include "server/bench/sweep.h"
 #include "server/cli/commands.h"
 #include "server/cli/stop_signal.h"
@@ -99,6 +100,12 @@ void AddPromptFlags(CLI::App& command, bench::SweepOptions& options) {
   command.add_option("--top-p", options.request.top_p, "The share of probability to sample from")
       ->check(Between(0, 1))
       ->capture_default_str();
+  command.add_option("--extra-body", options.request.extra_body, "More fields for each request")
+      ->type_name("JSON")
+      ->check([](const std::string& text) {
+        return bench::IsJsonObject(text) ? "" : "must be a JSON object";
+      })
+      ->excludes("--grpc");
   command.add_option("--seed", options.seed, "Of prompts and arrivals; by default, a new one");
 }
 

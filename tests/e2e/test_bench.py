@@ -170,7 +170,8 @@ def test_without_usage_chunks_are_counted(mock, bench):
 def test_flags_reach_the_request_and_a_seed_repeats_it(mock, bench):
     for seed in (7, 7, 8):
         flags = ("--model=other", "--temperature=0.8", "--top-p=0.9", "--output-len=5")
-        bench(mock.flag, *flags, "--num-prompts=1", f"--seed={seed}")
+        extra = '--extra-body={"response_format": {"type": "json_object"}}'
+        bench(mock.flag, *flags, extra, "--num-prompts=1", f"--seed={seed}")
     first, repeated, other = mock.requests
     assert first == repeated != other
     path, body = first
@@ -180,6 +181,7 @@ def test_flags_reach_the_request_and_a_seed_repeats_it(mock, bench):
         "max_tokens": 5,
         "temperature": 0.8,
         "top_p": 0.9,
+        "response_format": {"type": "json_object"},
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -259,6 +261,7 @@ def test_scenarios_run(mock, name):
         (["--rate=nan"], 2, "--rate"),
         (["--rate=1", "--concurrency=1"], 2, "excludes"),
         (["--top-p=2"], 2, "--top-p"),
+        (["--extra-body=[]"], 2, "--extra-body"),
         (["--input-len=4", "--shared-prefix-len=5"], 2, "--shared-prefix-len"),
         (["--api-key=a\r\nb: c"], 2, "--api-key"),
         (["--prompts", ""], 2, "--prompts"),

@@ -26,12 +26,20 @@ class Separator {
     if (const std::optional<SchemaNodes> values = reader_.Listed(written)) {
       return ExcludesValues(*values, other);
     }
-    const Types shared = written.TypesToWrite() & other.types;
+    const Types shared = written.TypesToWrite() & TypesThatFit(other);
     return shared == 0 || (shared == kObjectType && ExcludesObject(written, other, depth));
   }
 
  private:
   static constexpr int kMaxDepth = 5;
+
+  Types TypesThatFit(const Description& description) {
+    const std::optional<SchemaNodes> values = reader_.Listed(description);
+    if (!values) return description.types;
+    Types types = 0;
+    for (const SchemaJson* value : *values) types |= TypeOf(*value);
+    return types;
+  }
 
   bool SplitUnion(const Description& written, const Description& other, int depth) {
     const bool splits_written = !written.unions.empty();
