@@ -227,8 +227,7 @@ void Run(const Settings& settings, const Program& program, int threads, double b
               backend->info().weight_bytes / 1e6, load_seconds);
 
   const std::set<std::string>& rows = settings.rows;
-  ModelBench bench(*backend, program, timer,
-                   bandwidth);
+  ModelBench bench(*backend, program, timer, bandwidth);
   if (rows.contains("decode")) bench.Decode(1, kShortContext, 31);
   if (rows.contains("batch")) bench.Decode(kStreams, kShortContext, 9);
   if (rows.contains("drafts")) bench.Drafts();
@@ -258,6 +257,10 @@ int main(int argc, char** argv) try {
   nibble::bench::Settings settings;
   for (int i = 1; i < argc; ++i) {
     if (nibble::bench::Parse(argv[i], settings)) continue;
+    if (std::string(argv[i]) == "--help") {
+      std::fputs(nibble::bench::kUsage, stdout);
+      return 0;
+    }
     std::fprintf(stderr, "cannot use %s\n%s", argv[i], nibble::bench::kUsage);
     return 2;
   }

@@ -125,7 +125,7 @@ void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
                    "On a Hopper GPU, run the kernels of the other cards");
   command
       .add_option("--cpu-kernels", backend.cpu_kernels,
-                  "avx512, avx2, neon or portable; by default, the best that the CPU has")
+                  "amx, avx512, avx2, neondot, neon or portable; by default, the CPU's best")
       ->type_name("WORD");
 }
 
