@@ -70,8 +70,10 @@ EncodedPrompt PromptEncoder::EncodeChat(const Conversation& conversation,
   std::vector<CallableTool> tools = CallableTools(conversation);
   const auto [chat, thinking] = renderer_.Render(conversation);
   RefuseIfFarTooLong(chat.text, "messages");
+  // A new text loses the space that its first token may have, but a format has counted that space.
+  const bool is_bound = format.kind != OutputFormat::Kind::kText;
   EncodedPrompt encoded{.tokens = tokenizer_.EncodeChat(chat.text, chat.data_ranges),
-                        .starts_new_text = !conversation.continue_final_message};
+                        .starts_new_text = !conversation.continue_final_message && !is_bound};
   RequireFit(encoded.tokens, "messages");
 
   const Dialect& dialect = renderer_.dialect(!tools.empty());
@@ -80,7 +82,7 @@ EncodedPrompt PromptEncoder::EncodeChat(const Conversation& conversation,
            .format = dialect.calls,
            .must_call = conversation.tool_choice.mode == ToolChoice::Mode::kRequired,
            .parallel_calls = conversation.tool_choice.parallel,
-           .text_is_bound = format.kind != OutputFormat::Kind::kText};
+           .text_is_bound = is_bound};
   // Any model's <think> is parted from free text, but one that does not reason is not offered that
   // way around a constraint.
   if (thinking == Thinking::kOptional && !dialect.thinks &&

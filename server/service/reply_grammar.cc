@@ -1,5 +1,6 @@
 #include "server/service/reply_grammar.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -10,6 +11,9 @@ namespace {
 
 using Grouping = CallFormat::Grouping;
 
+// Each costs one more compilation, so this bounds the work of a request.
+constexpr int kMaxToolsLetOffSingly = 8;
+
 Constraint Maybe(Constraint part) { return Constraint::Repeat(std::move(part), 0, 1); }
 Constraint MarkerOf(std::string_view text) { return Constraint::Marker(std::string(text)); }
 
@@ -19,11 +23,9 @@ Constraint AfterSpace(Constraint part) {
 
 Constraint Word(const std::string& text) { return AfterSpace(Constraint::Text(text)); }
 
-// Free text, and `rest` once the marker has been written: as its own token, if it has one, or
-// spelt out, which the parsers cannot tell apart.
+// Free text, and `rest` once the marker has been written.
 Constraint TextUntil(std::string_view marker, const Constraint& rest, bool may_end) {
-  return Constraint::Until(
-      {{MarkerOf(marker), rest}, {Constraint::Text(std::string(marker)), rest}}, may_end);
+  return Constraint::Until({{MarkerOf(marker), rest}}, may_end);
 }
 
 Constraint FormatConstraint(const OutputFormat& format) {
@@ -109,15 +111,6 @@ Constraint AfterThinking(Thinking thinking, Constraint answer) {
   return Constraint::Sequence({std::move(thought), std::move(answer)});
 }
 
-bool Compiles(const GrammarCompiler& compiler, const Constraint& constraint) {
-  try {
-    compiler.Compile(constraint);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 std::shared_ptr<const Grammar> CompileReplyGrammar(const GrammarCompiler& compiler,
@@ -131,21 +124,30 @@ std::shared_ptr<const Grammar> CompileReplyGrammar(const GrammarCompiler& compil
   std::vector<Constraint> arguments;
   arguments.reserve(tools.size());
   for (const CallableTool& tool : tools) {
-    arguments.push_back(Constraint::Schema(tool.schema, tool.field));
+    arguments.push_back(tool.strict ? Constraint::Schema(tool.schema, tool.field)
+                                    : Constraint::LenientSchema(tool.schema, tool.field));
   }
-  const auto whole = [&] {
+  const auto compile = [&] {
     const Constraint call = OneCall(shape.format, tools, arguments);
-    return AfterThinking(shape.thinking, CallsOrText(shape, call, format));
+    return compiler.Compile(AfterThinking(shape.thinking, CallsOrText(shape, call, format)));
   };
-  // First the tools at fault are let off, and then, if the schemas are too large together, all.
-  for (const bool relax_all : {false, true}) {
-    if (Compiles(compiler, whole())) break;
-    for (size_t i = 0; i < tools.size(); ++i) {
-      if (tools[i].strict || (!relax_all && Compiles(compiler, arguments[i]))) continue;
-      arguments[i] = Constraint::JsonObject();
+  // A tool that is not strict and whose schema is at fault may have any arguments.
+  for (int round = 0; round <= kMaxToolsLetOffSingly; ++round) {
+    try {
+      return compile();
+    } catch (const Error& error) {
+      const auto at_fault = std::find_if(tools.begin(), tools.end(), [&](const CallableTool& tool) {
+        return !tool.strict && tool.field == error.field();
+      });
+      if (at_fault == tools.end()) break;
+      arguments[at_fault - tools.begin()] = Constraint::JsonObject();
     }
   }
-  return compiler.Compile(whole());
+  // Too many are at fault, or they are too large together.
+  for (size_t i = 0; i < tools.size(); ++i) {
+    if (!tools[i].strict) arguments[i] = Constraint::JsonObject();
+  }
+  return compile();
 }
 
 }  // namespace nibble
