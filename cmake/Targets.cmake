@@ -32,6 +32,24 @@ function(nibble_library name)
   target_link_libraries(${name} PUBLIC ${arg_USES})
 endfunction()
 
+# nibble_embed(target folder): lets the target include "embedded_files.inc", which has a
+# `{"name", "text"},` for each text file of the folder, with @PROJECT_VERSION@ filled in.
+function(nibble_embed target folder)
+  file(GLOB paths CONFIGURE_DEPENDS ${folder}/[!.]*)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  set(entries "")
+  foreach(path ${paths})
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} text)
+    string(REPLACE "@PROJECT_VERSION@" ${PROJECT_VERSION} text "${text}")
+    string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  set(out ${CMAKE_CURRENT_BINARY_DIR}/${target}_embedded)
+  file(WRITE ${out}/next "${entries}")
+  file(COPY_FILE ${out}/next ${out}/embedded_files.inc ONLY_IF_DIFFERENT)
+  target_include_directories(${target} PRIVATE ${out})
+endfunction()
+
 # nibble_test(folder target...): one GoogleTest program, `<folder>_tests`, from tests/<folder>.
 function(nibble_test folder)
   nibble_sources(sources ${folder})

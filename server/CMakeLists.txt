@@ -11,7 +11,9 @@ nibble_library(server_service FOLDERS service
 # Beast is slow to compile, so it has a library of its own that the routes do not depend on.
 nibble_library(server_wire FOLDERS http/wire USES server_layer Boost::headers Threads::Threads)
 set_target_properties(server_wire PROPERTIES UNITY_BUILD ON)
-nibble_library(server_http FOLDERS http USES server_service server_wire PkgConfig::UTF8PROC)
+nibble_library(server_http FOLDERS http http/blocks
+  USES server_service server_wire PkgConfig::UTF8PROC)
+nibble_embed(server_http http/assets)
 
 add_subdirectory(grpc)
 add_subdirectory(bench)

@@ -47,13 +47,15 @@ BrowserGuard::BrowserGuard(const HttpOptions& options, bool is_loopback)
 std::optional<Response> BrowserGuard::Screen(const Request& request) const {
   const std::string_view authority = request.Header("host");
   if (checks_host_ && !AllowsHost(authority)) {
-    return ErrorResponse(403, "the Host header is not allowed: add it to --allowed-hosts");
+    return ErrorResponse(403, "the Host header is not allowed: add it to --allowed-hosts",
+                         DialectOf(request));
   }
   const std::string_view origin = request.Header("origin");
   if (origin.empty() || IsSameOrigin(origin, authority)) return std::nullopt;
   // Leaving out the CORS headers would hide the reply from the page, but still do its work.
   if (!IsListed(origin, origins_)) {
-    return ErrorResponse(403, "the Origin header is not allowed: add it to --allowed-origins");
+    return ErrorResponse(403, "the Origin header is not allowed: add it to --allowed-origins",
+                         DialectOf(request));
   }
   if (request.method != "OPTIONS") return std::nullopt;
   const std::string wanted_headers(request.Header("access-control-request-headers"));
@@ -66,7 +68,7 @@ Headers BrowserGuard::CorsHeaders(const Request& request) const {
   const std::string_view origin = request.Header("origin");
   if (origin.empty() || !IsListed(origin, origins_)) return {};
   return {{"Access-Control-Allow-Origin", std::string(origin)},
-          {"Access-Control-Expose-Headers", "Retry-After"},
+          {"Access-Control-Expose-Headers", "Retry-After, X-Request-Id, Request-Id"},
           {"Vary", "Origin"}};
 }
 

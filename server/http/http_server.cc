@@ -6,6 +6,7 @@
 #include "server/http/responses.h"
 #include "server/http/routes.h"
 #include "server/http/wire/listener.h"
+#include "server/service/request_id.h"
 
 namespace nibble {
 namespace http {
@@ -19,43 +20,60 @@ class Gate final : public Handler {
     if (std::optional<Response> response = guard_.Screen(request)) return response;
     const Route* route = FindRoute(request.path);
     try {
-      if (route == nullptr || route->needs_key) service_.CheckKey(request.Header("authorization"));
+      if (route == nullptr || route->needs_key) CheckKey(request);
     } catch (const Error& error) {
-      return ErrorResponse(error);
+      return ErrorResponse(error, DialectOf(request));
     }
     if (route == nullptr) {
-      return ErrorResponse(404, "there is no route " + request.path +
-                                    "; an OpenAI client's base URL must end in /v1");
+      return Refuse(
+          request, 404,
+          "there is no route " + request.path +
+              "; an OpenAI client's base URL must end in /v1, and an Anthropic client's must not");
     }
     if (route->method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
-    Response response = ErrorResponse(405, request.path + " takes " + std::string(route->method));
+    Response response = Refuse(request, 405, request.path + " takes " + std::string(route->method));
     response.head.headers.emplace_back("Allow", route->method);
     return response;
   }
 
   std::unique_ptr<Responder> Start(Request request) const override {
     const Route* route = FindRoute(request.path);
+    const Dialect dialect = DialectOf(request);
     if (route->method == "POST") {
-      return OnWorker(service_, [route, &service = service_, request = std::move(request)] {
-        return route->answer(service, request);
-      });
+      return OnWorker(service_, dialect,
+                      [route, &service = service_, request = std::move(request)] {
+                        return route->answer(service, request);
+                      });
     }
     try {
       return route->answer(service_, request);
     } catch (const Error& error) {
-      return Immediately(ErrorResponse(error));
+      return Immediately(ErrorResponse(error, dialect));
     }
   }
 
-  Response Refuse(int status, const std::string& reason) const override {
-    return ErrorResponse(status, reason);
+  Response Refuse(const Request& request, int status, const std::string& reason) const override {
+    return ErrorResponse(status, reason, DialectOf(request));
   }
 
   Headers CommonHeaders(const Request& request) const override {
-    return guard_.CorsHeaders(request);
+    Headers headers = guard_.CorsHeaders(request);
+    const std::string id = RequestId(request.Header("x-request-id"));
+    headers.emplace_back("X-Request-Id", id);
+    if (DialectOf(request) == Dialect::kAnthropic) headers.emplace_back("Request-Id", id);
+    return headers;
   }
 
  private:
+  // Anthropic's clients send either header, or both with different keys.
+  void CheckKey(const Request& request) const {
+    try {
+      service_.CheckKey(request.Header("authorization"));
+    } catch (const Error&) {
+      service_.CheckKey(request.Header("x-api-key"));
+    }
+  }
+
   Service& service_;
   const BrowserGuard guard_;
 };

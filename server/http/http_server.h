@@ -1,4 +1,4 @@
-// The OpenAI-style HTTP API over a Service, on threads of its own.
+// The HTTP APIs and the chat page over a Service, on threads of its own.
 #pragma once
 
 #include <memory>

@@ -80,10 +80,9 @@ class GenerationResponder final : public Responder {
 
  private:
   static ResponseHead StreamHead() {
-    return {.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},
-                        {"Cache-Control", "no-cache"},
-                        {"X-Accel-Buffering", "no"}},  // Or nginx would hold the events back.
-            .keep_alive = ": keep-alive\n\n"};
+    ResponseHead head = EventStreamHead();
+    head.keep_alive = ": keep-alive\n\n";
+    return head;
   }
 
   void WriteEvents(const Progress& progress, std::string& body) {

@@ -35,7 +35,8 @@ ErrorForm FormOf(const Error& error) {
   return {};
 }
 
-Response FormatError(const ErrorForm& form, std::string_view message, std::string_view field) {
+std::string OpenAiErrorBody(const ErrorForm& form, std::string_view message,
+                            std::string_view field) {
   std::string body;
   JsonText json(body);
   const auto optional = [&json](std::string_view text) {
@@ -47,8 +48,42 @@ Response FormatError(const ErrorForm& form, std::string_view message, std::strin
   json.Raw(R"(,"code":)");
   optional(form.code);
   json.Raw("}}");
+  return body;
+}
 
-  Response response = JsonResponse(std::move(body), form.status);
+std::string_view AnthropicErrorType(int status) {
+  switch (status) {
+    case 401:
+      return "authentication_error";
+    case 403:
+      return "permission_error";
+    case 404:
+      return "not_found_error";
+    case 413:
+      return "request_too_large";
+    case 429:
+      return "rate_limit_error";
+    case 503:
+      return "overloaded_error";
+    default:
+      return status < 500 ? "invalid_request_error" : "api_error";
+  }
+}
+
+std::string AnthropicErrorBody(int status, std::string_view message) {
+  std::string body;
+  JsonText json(body);
+  json.Raw(R"({"type":"error","error":{"type":)").String(AnthropicErrorType(status));
+  json.Raw(R"(,"message":)").String(message).Raw("}}");
+  return body;
+}
+
+Response FormatError(Dialect dialect, const ErrorForm& form, std::string_view message,
+                     std::string_view field) {
+  Response response =
+      JsonResponse(dialect == Dialect::kOpenAi ? OpenAiErrorBody(form, message, field)
+                                               : AnthropicErrorBody(form.status, message),
+                   form.status);
   Headers& headers = response.head.headers;
   if (form.status == 401) headers.emplace_back("WWW-Authenticate", "Bearer");
   if (form.status == 429 || form.status == 503) headers.emplace_back("Retry-After", "1");
@@ -71,7 +106,8 @@ class WorkerResponder final : public Responder {
  public:
   using Make = std::function<std::unique_ptr<Responder>()>;
 
-  WorkerResponder(Service& service, Make make) : service_(service), make_(std::move(make)) {}
+  WorkerResponder(Service& service, Dialect dialect, Make make)
+      : service_(service), dialect_(dialect), make_(std::move(make)) {}
 
   void Poll(Output& output, const Waker& wake) override {
     if (!slot_) Begin(wake);
@@ -82,6 +118,8 @@ class WorkerResponder final : public Responder {
     if (result_) result_->Poll(output, wake);
   }
 
+  std::string KeepAlive() override { return result_ ? result_->KeepAlive() : ""; }
+
  private:
   struct Slot {
     std::mutex mutex;
@@ -91,30 +129,32 @@ class WorkerResponder final : public Responder {
   void Begin(const Waker& wake) {
     slot_ = std::make_shared<Slot>();
     try {
-      service_.Post([weak = std::weak_ptr(slot_), make = std::move(make_), wake] {
-        const std::shared_ptr<Slot> slot = weak.lock();
-        if (!slot) return;
-        std::unique_ptr<Responder> result = MakeOrExplain(make);
-        const std::lock_guard lock(slot->mutex);
-        slot->result = std::move(result);
-        wake();
-      });
+      service_.Post(
+          [weak = std::weak_ptr(slot_), make = std::move(make_), dialect = dialect_, wake] {
+            const std::shared_ptr<Slot> slot = weak.lock();
+            if (!slot) return;
+            std::unique_ptr<Responder> result = MakeOrExplain(make, dialect);
+            const std::lock_guard lock(slot->mutex);
+            slot->result = std::move(result);
+            wake();
+          });
     } catch (const Error& error) {
-      result_ = Immediately(ErrorResponse(error));
+      result_ = Immediately(ErrorResponse(error, dialect_));
     }
   }
 
-  static std::unique_ptr<Responder> MakeOrExplain(const Make& make) {
+  static std::unique_ptr<Responder> MakeOrExplain(const Make& make, Dialect dialect) {
     try {
       return make();
     } catch (const Error& error) {
-      return Immediately(ErrorResponse(error));
+      return Immediately(ErrorResponse(error, dialect));
     } catch (const std::exception& error) {
-      return Immediately(ErrorResponse(Error(ErrorKind::kInternal, error.what())));
+      return Immediately(ErrorResponse(Error(ErrorKind::kInternal, error.what()), dialect));
     }
   }
 
   Service& service_;
+  const Dialect dialect_;
   Make make_;
   std::shared_ptr<Slot> slot_;
   std::unique_ptr<Responder> result_;
@@ -122,25 +162,35 @@ class WorkerResponder final : public Responder {
 
 }  // namespace
 
+Dialect DialectOf(const Request& request) {
+  return request.path.starts_with("/v1/messages") ? Dialect::kAnthropic : Dialect::kOpenAi;
+}
+
+ResponseHead EventStreamHead() {
+  return {.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},
+                      {"Cache-Control", "no-cache"},
+                      {"X-Accel-Buffering", "no"}}};  // Or nginx would hold the events back.
+}
+
 Response JsonResponse(std::string body, int status) {
   return {{status, {{"Content-Type", "application/json"}}}, std::move(body)};
 }
 
-Response ErrorResponse(const Error& error) {
-  return FormatError(FormOf(error), error.what(), error.field());
+Response ErrorResponse(const Error& error, Dialect dialect) {
+  return FormatError(dialect, FormOf(error), error.what(), error.field());
 }
 
-Response ErrorResponse(int status, std::string_view message) {
-  return FormatError({status, "invalid_request_error"}, message, {});
+Response ErrorResponse(int status, std::string_view message, Dialect dialect) {
+  return FormatError(dialect, {status, "invalid_request_error"}, message, {});
 }
 
 std::unique_ptr<Responder> Immediately(Response response) {
   return std::make_unique<FixedResponder>(std::move(response));
 }
 
-std::unique_ptr<Responder> OnWorker(Service& service,
+std::unique_ptr<Responder> OnWorker(Service& service, Dialect dialect,
                                     std::function<std::unique_ptr<Responder>()> make) {
-  return std::make_unique<WorkerResponder>(service, std::move(make));
+  return std::make_unique<WorkerResponder>(service, dialect, std::move(make));
 }
 
 }  // namespace nibble::http

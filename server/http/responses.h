@@ -1,5 +1,5 @@
-// The responses that all routes share: JSON, errors in OpenAI's shape, and work done off the
-// connection's thread.
+// The responses that all routes share: JSON, errors in the shape of the API that was called,
+// and work done off the connection's thread.
 #pragma once
 
 #include <functional>
@@ -13,16 +13,23 @@
 
 namespace nibble::http {
 
+enum class Dialect { kOpenAi, kAnthropic };
+
+Dialect DialectOf(const Request& request);
+
+// The head of a stream of server-sent events.
+ResponseHead EventStreamHead();
+
 Response JsonResponse(std::string body, int status = 200);
-Response ErrorResponse(const Error& error);
+Response ErrorResponse(const Error& error, Dialect dialect = Dialect::kOpenAi);
 // For a fault of HTTP itself, which has no ErrorKind.
-Response ErrorResponse(int status, std::string_view message);
+Response ErrorResponse(int status, std::string_view message, Dialect dialect);
 
 std::unique_ptr<Responder> Immediately(Response response);
 
 // Calls `make` on the service's worker pool, unless the client has left by then, and answers as its
 // result does, or with what it throws.
-std::unique_ptr<Responder> OnWorker(Service& service,
+std::unique_ptr<Responder> OnWorker(Service& service, Dialect dialect,
                                     std::function<std::unique_ptr<Responder>()> make);
 
 }  // namespace nibble::http

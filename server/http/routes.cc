@@ -5,6 +5,11 @@
 #include <string>
 #include <utility>
 
+#include "server/http/assets.h"
+#include "server/http/blocks/messages_reply.h"
+#include "server/http/blocks/messages_request.h"
+#include "server/http/blocks/responses_reply.h"
+#include "server/http/blocks/responses_request.h"
 #include "server/http/json_text.h"
 #include "server/http/openai_reply.h"
 #include "server/http/openai_request.h"
@@ -14,11 +19,35 @@ namespace nibble::http {
 namespace {
 
 constexpr std::string_view kModelPath = "/v1/models/";
+constexpr std::string_view kAssetPath = "/assets/";
 
 template <Api kApi>
 std::unique_ptr<Responder> AnswerGenerate(Service& service, const Request& request) {
   const GenerateCall call = ParseGenerateCall(kApi, request.body);
   return RespondWith(service.Generate(call.request), call.style, service);
+}
+
+std::unique_ptr<Responder> AnswerResponses(Service& service, const Request& request) {
+  ResponsesCall call = ParseResponsesCall(request.body);
+  return RespondInBlocks(service.Generate(call.request), MakeResponsesWriter(std::move(call.style)),
+                         call.stream);
+}
+
+std::unique_ptr<Responder> AnswerMessages(Service& service, const Request& request) {
+  const MessagesCall call = ParseMessagesCall(request.body);
+  return RespondInBlocks(service.Generate(call.request),
+                         MakeMessagesWriter(call.request.max_tokens.value_or(0)), call.stream);
+}
+
+std::unique_ptr<Responder> AnswerCountTokens(Service& service, const Request& request) {
+  const CountTokensCall call = ParseCountTokensCall(request.body);
+  service.ResolveModel(call.model);
+  std::string body;
+  JsonText(body)
+      .Raw(R"({"input_tokens":)")
+      .Integer(std::ssize(service.Tokenize(call.prompt)))
+      .Raw("}");
+  return Immediately(JsonResponse(std::move(body)));
 }
 
 std::unique_ptr<Responder> AnswerTokenize(Service& service, const Request& request) {
@@ -95,25 +124,45 @@ std::unique_ptr<Responder> AnswerMetrics(Service& service, const Request&) {
                       service.MetricsText()});
 }
 
+std::unique_ptr<Responder> AnswerPage(Service&, const Request&) {
+  return Immediately(AssetResponse("index.html"));
+}
+
+std::unique_ptr<Responder> AnswerAsset(Service&, const Request& request) {
+  return Immediately(AssetResponse(request.path.substr(kAssetPath.size())));
+}
+
+std::unique_ptr<Responder> AnswerOpenApi(Service&, const Request&) {
+  return Immediately(AssetResponse("openapi.json"));
+}
+
 constexpr Route kRoutes[] = {
     {"POST", "/v1/chat/completions", AnswerGenerate<Api::kChat>},
     {"POST", "/v1/completions", AnswerGenerate<Api::kCompletions>},
+    {"POST", "/v1/responses", AnswerResponses},
+    {"POST", "/v1/messages", AnswerMessages},
+    {"POST", "/v1/messages/count_tokens", AnswerCountTokens},
     {"POST", "/tokenize", AnswerTokenize},
     {"POST", "/detokenize", AnswerDetokenize},
     {"GET", "/v1/models", AnswerModels},
-    {"GET", kModelPath, AnswerModel},
+    {"GET", "/v1/models/{model}", AnswerModel},
     // Orchestrators and routers send no key.
     {"GET", "/health", AnswerHealth, /*needs_key=*/false},
     {"GET", "/ready", AnswerReady, /*needs_key=*/false},
     {"GET", "/metrics", AnswerMetrics, /*needs_key=*/false},
+    // These are the same on every server, and the page is where a person enters the key.
+    {"GET", "/", AnswerPage, /*needs_key=*/false},
+    {"GET", "/assets/{file}", AnswerAsset, /*needs_key=*/false},
+    {"GET", "/openapi.json", AnswerOpenApi, /*needs_key=*/false},
 };
 
 }  // namespace
 
 const Route* FindRoute(std::string_view path) {
   for (const Route& route : kRoutes) {
-    const bool is_below = path.size() > route.path.size() && path.starts_with(route.path);
-    if (route.path.ends_with('/') ? is_below : path == route.path) return &route;
+    const std::string_view stem = route.path.substr(0, route.path.find('{'));
+    const bool is_below = path.size() > stem.size() && path.starts_with(stem);
+    if (route.path.ends_with('}') ? is_below : path == route.path) return &route;
   }
   return nullptr;
 }

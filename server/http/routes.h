@@ -11,7 +11,7 @@ namespace nibble::http {
 
 struct Route {
   std::string_view method;
-  std::string_view path;  // One that ends in a slash stands for all below it.
+  std::string_view path;  // It may end in a "{name}", which stands for any text.
   // Runs on the worker pool for a POST, and on the connection's thread for a GET. May throw Error.
   std::unique_ptr<Responder> (*answer)(Service& service, const Request& request);
   bool needs_key = true;

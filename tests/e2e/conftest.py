@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import serve_test_model
+from scripted import ScriptedServer
 
 
 @pytest.fixture(scope="session")
@@ -29,10 +30,17 @@ def client(server):
         yield official
 
 
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """One server whose replies are what a test has given to its `say`."""
+    with ScriptedServer(tmp_path_factory.mktemp("scripted")) as shared:
+        yield shared
+
+
 @pytest.fixture
 def start_server(model_dir):
-    """`start_server(*flags, env=None)` starts a server that ends with the test."""
+    """`start_server(*flags, **options)` starts a server that ends with the test."""
     with contextlib.ExitStack() as stack:
-        yield lambda *flags, env=None: stack.enter_context(
-            serve_test_model(model_dir, "--kv-cache-tokens=4096", *flags, env=env)
+        yield lambda *flags, **options: stack.enter_context(
+            serve_test_model(model_dir, "--kv-cache-tokens=4096", *flags, **options)
         )

@@ -33,6 +33,15 @@ def wait_until(condition, what):
     return value
 
 
+def events_of(stream, named=False):
+    """The JSON of each server-sent event. With `named`, each must have its type as its name."""
+    events = []
+    for name, data in re.findall(r"^(?:event: (.*)\n)?data: (\{.*)\n\n", stream, re.MULTILINE):
+        events.append(json.loads(data))
+        assert not named or name == events[-1]["type"]
+    return events
+
+
 def clean_environment():
     """This process's environment, less the variables that would configure the server."""
     return {key: value for key, value in os.environ.items() if not key.startswith("NIBBLE_")}
@@ -76,14 +85,15 @@ class Server:
         self.process.send_signal(signal.SIGTERM)
         return self.process.wait(PATIENCE_SECONDS)
 
-    def client(self, api_key="none"):
-        """The official OpenAI client, without retries."""
+    def client(self, api_key="none", strict=False):
+        """The official OpenAI client, without retries. A strict one checks the types of replies."""
         return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=api_key,
             max_retries=0,
             timeout=PATIENCE_SECONDS,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=strict,
         )
 
     def connect(self):
@@ -123,11 +133,11 @@ class Server:
         wait_until(lambda: not any(map(self.metric, gauges)), "every request has ended")
 
 
-def serve_test_model(model_dir, *flags, env=None):
+def serve_test_model(model_dir, *flags, env=None, max_model_len=MAX_MODEL_LEN):
     """Serves a model from 4-bit weights on the CPU, under MODEL_NAME and MODEL_ALIAS."""
     return Server(
         model_dir,
-        *("--device=cpu", "--quantization=int4", f"--max-model-len={MAX_MODEL_LEN}"),
+        *("--device=cpu", "--quantization=int4", f"--max-model-len={max_model_len}"),
         *("--served-model-name", MODEL_NAME, MODEL_ALIAS),
         *flags,
         env=env,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 
 import openai
@@ -50,6 +51,20 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
 
 
+def test_every_reply_has_a_request_id(server):
+    def id_of(path, body=None, **headers):
+        return server.request(path, body, headers).headers["X-Request-Id"]
+
+    stream = {"prompt": "a", "max_tokens": 1, "stream": True}
+    calls = [("/health",), ("/junk",), ("/tokenize", b"{"), ("/v1/completions", stream)]
+    made = [id_of(*call) for call in calls] + [id_of("/", Host="page.example")]
+    made += [id_of("/health", **{"x-request-id": own}) for own in ("", "a\tb", "é", "a" * 129)]
+    assert len(set(made)) == len(made)
+    assert all(re.fullmatch("[0-9a-f]{24}", each) for each in made)
+    for call in calls:
+        assert id_of(*call, **{"x-request-id": "trace/7 of 9"}) == "trace/7 of 9"
+
+
 def test_web_pages_are_kept_out_by_default(server):
     def status(**headers):
         return server.request("/v1/models", headers=headers).status
@@ -64,10 +79,13 @@ def test_keys_hosts_and_origins(start_server):
     server = start_server(
         "--api-key", key, "--allowed-hosts=llm.example", "--allowed-origins", page
     )
-    for path in ("/health", "/ready", "/metrics"):
+    for path in ("/health", "/ready", "/metrics", "/", "/assets/main.js", "/openapi.json"):
         assert server.request(path, headers={"Host": "LLM.example:80"}).status == 200
     for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize", "/junk"):
         assert server.request(path, {}).status == 401
+    for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+        assert server.request(path, {}).status == 401
+    assert server.request("/assets/../v1/models").status == 404
     for path in ("/v1/models", f"/v1/models/{MODEL_NAME}", "/health/../v1/models"):
         assert server.request(path).status == 401
     with pytest.raises(openai.AuthenticationError):

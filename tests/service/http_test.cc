@@ -75,6 +75,31 @@ TEST(Http, KeepsASilentStreamAliveAndAnswersProbesMeanwhile) {
   EXPECT_THAT(client.Read("data: [DONE]\n\n\r\n0\r\n\r\n"), HasSubstr(R"("text":"a")"));
 }
 
+TEST(Http, TheBlockApisKeepAliveAndFailInTheirOwnForms) {
+  struct Case {
+    std::string path, keep_alive, failure;
+  };
+  const Case cases[] = {
+      {"/v1/responses", R"("type":"response.in_progress","sequence_number":3,)",
+       "event: response.failed\n"},
+      {"/v1/messages", "event: ping\ndata: {\"type\":\"ping\"}\n\n",
+       "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"api_error\""},
+  };
+  const std::string body = R"({"input":"a","messages":[{"role":"user","content":"a"}],)"
+                           R"("max_tokens":9,"temperature":0,"stream":true})";
+  for (const Case& api : cases) {
+    Rig rig({.script = std::string(64, kPoisonByte)});
+    const HttpServer server(rig.service, {.port = 0, .keep_alive_interval = milliseconds(5)});
+    rig.gate.Allow(0);
+    const BareClient client(server, "POST " + api.path +
+                                        " HTTP/1.1\r\nConnection: close\r\nContent-Length: " +
+                                        std::to_string(body.size()) + "\r\n\r\n" + body);
+    client.Read(api.keep_alive);
+    rig.gate.Open();
+    EXPECT_THAT(client.Read(), HasSubstr(api.failure));
+  }
+}
+
 TEST(Http, AClientThatLeavesCancelsItsRequestBeforeAnyToken) {
   Rig rig({.max_sequences = 1});
   const HttpServer server(rig.service, {.port = 0, .num_threads = 2});

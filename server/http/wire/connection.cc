@@ -21,6 +21,7 @@ namespace {
 namespace asio = boost::asio;
 namespace beast = boost::beast;
 using boost::system::error_code;
+using Clock = asio::steady_timer::clock_type;
 using Parser = beast::http::request_parser<beast::http::string_body>;
 
 constexpr size_t kReadBytes = size_t{16} << 10;
@@ -38,20 +39,21 @@ void CopyHead(const Parser::value_type& message, Request& request) {
 }
 
 // Explains a failed read to the client, or throws if nobody is left to tell.
-Response ExplainFault(error_code error, const Handler& handler, const HttpOptions& options) {
+Response ExplainFault(error_code error, const Request& request, const Handler& handler,
+                      const HttpOptions& options) {
   using Fault = beast::http::error;
   if (error == Fault::header_limit) {
     return handler.Refuse(
-        431, "the headers exceed " + std::to_string(options.max_header_bytes) + " bytes");
+        request, 431, "the headers exceed " + std::to_string(options.max_header_bytes) + " bytes");
   }
   if (error == Fault::body_limit) {
-    return handler.Refuse(413,
+    return handler.Refuse(request, 413,
                           "the body exceeds " + std::to_string(options.max_body_bytes) + " bytes");
   }
   const bool is_syntax = error.category() == error_code(Fault::bad_method).category() &&
                          error != Fault::end_of_stream && error != Fault::partial_message;
   if (!is_syntax) throw boost::system::system_error(error);
-  return handler.Refuse(400, "this is not a valid HTTP/1.1 request: " + error.message());
+  return handler.Refuse(request, 400, "this is not a valid HTTP/1.1 request: " + error.message());
 }
 
 }  // namespace
@@ -126,7 +128,7 @@ asio::awaitable<std::optional<Response>> Connection::Read(Request& request) {
   co_await beast::http::async_read_header(stream_, incoming_, parser, token);
   CopyHead(parser.get(), request);
   terms_.headers = handler_.CommonHeaders(request);
-  if (error) co_return ExplainFault(error, handler_, options_);
+  if (error) co_return ExplainFault(error, request, handler_, options_);
   terms_.chunked = parser.get().version() >= 11;
   terms_.head_only = request.method == "HEAD";
 
@@ -139,7 +141,7 @@ asio::awaitable<std::optional<Response>> Connection::Read(Request& request) {
     }
     stream_.expires_after(options_.body_timeout);
     co_await beast::http::async_read(stream_, incoming_, parser, token);
-    if (error) co_return ExplainFault(error, handler_, options_);
+    if (error) co_return ExplainFault(error, request, handler_, options_);
     request.body = std::move(parser.get().body());
   }
   terms_.keep_open = terms_.chunked && parser.is_done() && parser.get().keep_alive();
@@ -155,7 +157,8 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
   Output output;
   std::string_view keep_alive;
   bool watching = false;
-  bool silent = false;
+  // Wakes that bring nothing to write do not put it off.
+  auto keep_alive_time = Clock::now() + options_.keep_alive_interval;
   while (stream_.socket().is_open()) {
     responder.Poll(output, wake);
     if (output.head) {
@@ -163,19 +166,23 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
       keep_alive = output.head->keep_alive;
       output.head.reset();
     }
-    if (silent && output.body.empty()) output.body = keep_alive;
+    const Clock::time_point now = Clock::now();
+    if (!output.body.empty() || now >= keep_alive_time) {
+      keep_alive_time = now + options_.keep_alive_interval;
+      if (output.body.empty())
+        output.body = keep_alive.empty() ? responder.KeepAlive() : keep_alive;
+    }
     QueueBody(output.body, output.done);
     output.body.clear();
     co_await Flush();
     if (output.done) break;
 
     if (!std::exchange(watching, true)) WatchForDeparture(doorbell);
-    silent = false;
     if (doorbell->TakeRing()) continue;
     error_code interrupted;
-    timer.expires_after(options_.keep_alive_interval);
+    timer.expires_at(keep_alive_time);
     co_await timer.async_wait(asio::redirect_error(asio::use_awaitable, interrupted));
-    silent = !doorbell->TakeRing();
+    doorbell->TakeRing();
   }
   if (watching) stream_.cancel();
 }

@@ -57,6 +57,8 @@ class Responder {
  public:
   virtual ~Responder() = default;
   virtual void Poll(Output& output, const Waker& wake) = 0;
+  // What to send whenever a streamed body has been silent, if the head names no constant.
+  virtual std::string KeepAlive() { return {}; }
 };
 
 // Called from all of the listener's threads. Its methods must not block.
@@ -67,8 +69,8 @@ class Handler {
   // Sees the headers alone. A response given here is sent, and the body is never read.
   virtual std::optional<Response> Screen(const Request& request) const = 0;
   virtual std::unique_ptr<Responder> Start(Request request) const = 0;
-  // The response to a request that breaks the protocol or a limit.
-  virtual Response Refuse(int status, const std::string& reason) const = 0;
+  // The response to a request that breaks the protocol or a limit, and so may be incomplete.
+  virtual Response Refuse(const Request& request, int status, const std::string& reason) const = 0;
   // Headers for whichever response this request gets.
   virtual Headers CommonHeaders(const Request& request) const = 0;
 };
