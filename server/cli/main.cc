@@ -7,8 +7,11 @@
 #include <cctype>
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include "server/cli/commands.h"
+#include "server/cli/terminal.h"
+#include "server/cli/vllm_flags.h"
 
 namespace {
 
@@ -19,7 +22,7 @@ constexpr int kExitUsage = 2;
 int Fail(std::string message, int status) {
   std::replace_if(
       message.begin(), message.end(), [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
-  std::cerr << "nibble: " << message << '\n';
+  std::cerr << "nibble: " << nibble::Harmless(message) << '\n';
   return status;
 }
 
@@ -41,13 +44,16 @@ int RunProgram(int argc, char** argv) {
   program.set_version_flag("--version", "nibble " NIBBLE_VERSION " (" NIBBLE_BACKENDS ")");
   program.require_subcommand(0, 1);
   nibble::AddServeCommand(program);
+  nibble::AddChatCommand(program);
   nibble::AddDownloadCommand(program);
   nibble::AddInspectCommand(program);
   nibble::AddQuantizeCommand(program);
   nibble::AddPerplexityCommand(program);
   nibble::AddBenchCommand(program);
   try {
-    program.parse(argc, argv);
+    std::vector<std::string> words = nibble::RespellFlags(program, {argv + 1, argv + argc});
+    std::reverse(words.begin(), words.end());  // As CLI11 wants them.
+    program.parse(words);
   } catch (const CLI::Success& request) {  // For help or the version.
     return program.exit(request);
   }

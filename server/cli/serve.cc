@@ -48,6 +48,7 @@ void ServeUntilStopped(Service& service, const Engine& engine, std::chrono::seco
 
 void Serve(ServeFlags flags) {
   spdlog::set_level(flags.log_level);
+  for (const std::string& note : flags.notes) spdlog::info("{}", note);
   std::signal(SIGPIPE, SIG_IGN);  // A client or a log reader that leaves is no reason to die.
   ExitOnStopSignal();
   CheckPorts(flags);
@@ -56,7 +57,9 @@ void Serve(ServeFlags flags) {
   const auto start = std::chrono::steady_clock::now();
   const ServedModel model = LoadServedModel(folder, flags);
   flags.service.end_tokens = model.end_tokens;
+  flags.service.sampling = model.sampling;
   Service service(*model.engine, model.tokenizer, model.chat_template, flags.service);
+  spdlog::info("tool calls: {}", service.model().tool_format);
   DeferStopSignal();
   // gRPC first, so that it is listening by the time that /ready answers.
   const std::string& host = flags.http.host;
@@ -65,7 +68,7 @@ void Serve(ServeFlags flags) {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   spdlog::info("ready in {:.2f} s: HTTP on http://{}, gRPC on {}", elapsed.count(),
                HostAndPort(host, http.port()), HostAndPort(host, grpc.port()));
-  spdlog::info("try it with:\n\n  {}\n",
+  spdlog::info("open the HTTP address in a browser to chat, or try it with:\n\n  {}\n",
                CurlExample(host, http.port(), flags.service, model.chat_template));
 
   ServeUntilStopped(service, *model.engine, std::chrono::seconds(flags.shutdown_seconds));

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "server/cli/settings.h"
+#include "server/cli/vllm_flags.h"
 
 namespace nibble {
 namespace {
@@ -49,8 +50,15 @@ void AddModelFlags(CLI::App& command, ServeFlags& flags) {
                   "The names that requests may use; by default, the model as given")
       ->check(CheckNotEmpty);
   AddQuantizationFlag(command, flags.quantization);
-  AddNumber(command, "--max-model-len", flags.backend.max_context, 1, kMaxCount,
-            "Tokens of prompt and output; by default, as much of the model's context as fits");
+  command.get_option("--quantization")->transform(PackedFormatAsNone(flags.notes));
+  const auto set_context = [&flags](const std::string& text) {
+    flags.backend.max_context = ParseContextLength(text);
+  };
+  command
+      .add_option_function<std::string>(
+          "--max-model-len", set_context,
+          "Tokens of prompt and output; by default, as much of the model's context as fits")
+      ->type_name("N");
   command.add_option("--chat-template", flags.chat_template_file, "Use this Jinja template")
       ->check(CLI::Validator(CLI::ExistingFile).description(""))
       ->type_name("FILE");
@@ -144,9 +152,11 @@ void AddServeFlags(CLI::App& command, ServeFlags& flags) {
   AddNetworkFlags(command, flags);
   AddDeviceFlags(command, flags.backend);
   AddSchedulingFlags(command, flags);
+  AddVllmFlags(command, flags.notes);
   command.footer(
       "Every flag is also a variable: --max-model-len is NIBBLE_MAX_MODEL_LEN.\n"
-      "A flag beats a variable, and a variable beats the file.");
+      "A flag beats a variable, and a variable beats the file.\n"
+      "Other flags of vLLM are accepted if they change nothing here, and refused if they would.");
 }
 
 void CompleteServeFlags(CLI::App& command, ServeFlags& flags) {
@@ -155,6 +165,7 @@ void CompleteServeFlags(CLI::App& command, ServeFlags& flags) {
   if (flags.model.empty()) {
     throw CLI::ValidationError("no model was given: nibble serve MODEL [flags]");
   }
+  ExpandJsonList(flags.http.allowed_origins, "--allowed-origins");
   if (flags.service.model_names.empty()) flags.service.model_names = {flags.model};
 }
 

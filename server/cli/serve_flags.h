@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <string>
+#include <vector>
 
 #include "engine/backend/backend.h"
 #include "engine/checkpoint/quantize.h"
@@ -28,6 +29,7 @@ struct ServeFlags {
   int grpc_port = GrpcOptions().port;
   int shutdown_seconds = 25;  // Kubernetes kills a pod 30 s after it asked it to stop.
   spdlog::level::level_enum log_level = spdlog::level::info;
+  std::vector<std::string> notes;  // For the log, on flags that change nothing.
 };
 
 // The second argument of each must outlive `command`.

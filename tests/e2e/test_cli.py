@@ -98,6 +98,16 @@ def test_the_manual_names_every_flag():
         (["serve", "m"], {"NIBBLE_CONFIG": "absent.toml"}, "absent.toml"),
         (["serve", "m"], {"NIBBLE_THREADS": "many"}, "NIBBLE_THREADS"),
         (["serve", "m"], {"NIBBLE_SPECULATION": "maybe"}, "NIBBLE_SPECULATION"),
+        (["serve", "m", "--max-model-len=1.5"], {}, "--max-model-len"),
+        (["serve", "m", "--max-model-len=0"], {}, "--max-model-len"),
+        (["serve", "m", "--max-model-len=nan"], {}, "--max-model-len"),
+        (["serve", "m", "--allowed-origins=[*"], {}, "--allowed-origins"),
+        (["serve", "m", "-tp", "2"], {}, "--tensor-parallel-size can only be 1"),
+        (["serve", "m", "--generation_config=vllm"], {}, "--generation-config"),
+        (["serve", "m", "--quantization=fp8"], {}, "--quantization"),
+        (["serve", "m", "--ssl-keyfile", "key.pem"], {}, "--ssl-keyfile is not supported"),
+        (["serve", "m", "--lora-modules", "a=b", "c=d"], {}, "--lora-modules is not supported"),
+        (["serve", "m"], {"NIBBLE_SKIP_TOKENIZER_INIT": "1"}, "--skip-tokenizer-init"),
     ],
 )
 def test_a_wrong_setting_is_named(arguments, env, expected):
@@ -164,6 +174,34 @@ def test_a_flag_beats_a_variable_which_beats_a_file_saved_on_windows(model_dir, 
                 assert reply.usage.prompt_tokens_details.cached_tokens == 0
         assert "up to 3 requests" in server.log()
         assert "KV cache: 1024 tokens" in server.log()
+
+
+def test_a_command_line_of_vllm_works(model_dir):
+    idle = {
+        "--enable-auto-tool-choice": [],
+        "--tool-call-parser": ["hermes"],
+        "--reasoning_parser": ["qwen3"],
+        "--trust_remote_code": [],
+        "--tensor-parallel-size": ["1"],
+        "--enforce-eager": [],
+        "--swap-space": ["4"],
+        "--limit-mm-per-prompt": ['{"image": 0}'],
+        "--quantization": ["awq_marlin"],
+    }
+    with Server(
+        *("--model", model_dir, "--served_model_name", "my_model", "--device=cpu"),
+        *("--max_model_len=0.5K", "--kv_cache_tokens=1024", "--enable_prefix_caching"),
+        *("--allowed-origins", '["https://a.example", "https://b.example"]'),
+        *(word for flag, values in idle.items() for word in (flag, *values)),
+    ) as server:
+        assert [(m["id"], m["max_model_len"]) for m in served(server)] == [("my_model", 512)]
+        assert server.request("/health", headers={"Origin": "https://b.example"}).status == 200
+        noted = re.findall(r"(--\S+) .*changes nothing: ", server.log())
+        assert sorted(noted) == sorted(flag.replace("_", "-") for flag in idle)
+
+
+def test_a_refused_token_is_not_repeated():
+    assert "hunter2" not in error_of(nibble("serve", "m", "--hf_token=hunter2"), 2)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
