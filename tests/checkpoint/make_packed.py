@@ -1,4 +1,7 @@
-"""Writes packed/: small layers as the compressed-tensors library packs and unpacks them."""
+"""Writes packed/: corners of a real layer as the compressed-tensors library packs and unpacks them.
+
+Needs a release that still writes act-order, such as 0.15.
+"""
 
 import json
 from pathlib import Path
@@ -10,10 +13,11 @@ from compressed_tensors.compressors.pack_quantized.base import (
 )
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
+from real_weights import assign_groups, group_members, real_matrix
 from safetensors.torch import save_file
 
 ROWS = 11  # Leaves the last word of zero points part empty.
-COLS = 128
+COLS = 256
 SCHEMES: dict[str, dict[str, Any]] = {
     "int4_groups": {"num_bits": 4, "group_size": 32, "symmetric": True},
     "int4_groups_zeros": {"num_bits": 4, "group_size": 64, "symmetric": False},
@@ -21,14 +25,22 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "int8_groups": {"num_bits": 8, "group_size": 64, "symmetric": True},
     "int8_groups_zeros": {"num_bits": 8, "group_size": 32, "symmetric": False},
     "int8_channels": {"num_bits": 8, "strategy": "channel", "symmetric": True},
+    "int4_128": {"num_bits": 4, "group_size": 128, "symmetric": True},
+    "int8_128": {"num_bits": 8, "group_size": 128, "symmetric": True},
+    "int4_act_order": {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"},
+    "int8_act_order": {"num_bits": 8, "group_size": 64, "symmetric": True, "actorder": "group"},
 }
 
 
 def pack(scheme: Any) -> dict[str, torch.Tensor]:
-    weight = torch.randn(ROWS, COLS)
-    groups = weight.reshape(ROWS, -1, scheme.weights.group_size or COLS)
+    weight = real_matrix(ROWS, COLS)
+    act_order = scheme.weights.actorder is not None
+    g_idx = assign_groups(COLS, scheme.weights.group_size or COLS, act_order)
+    groups = group_members(weight, g_idx)
     scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+    if act_order:
+        state["weight_g_idx"] = g_idx
     return dict(PackedQuantizationCompressor.compress(state, scheme))
 
 

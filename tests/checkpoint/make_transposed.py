@@ -1,5 +1,6 @@
-"""Writes transposed/: small layers as AutoAWQ and AutoGPTQ pack them, and a CRC-32 of each row of
-float32 weights as they unpack it. Run it with tests/parity on PYTHONPATH, for packers.py.
+"""Writes transposed/: corners of a real layer as AutoAWQ and AutoGPTQ pack them, and a CRC-32 of
+each row of float32 weights as they unpack it. Run it with tests/parity on PYTHONPATH, for
+packers.py.
 """
 
 import json
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 from packers import Json, State, pack, unpack
+from real_weights import assign_groups, group_members, real_matrix
 from safetensors.torch import save_file
 
 ROWS = 96
@@ -24,11 +26,16 @@ def gptq(bits: int, group_size: int, sym: bool, **more: object) -> Json:
 
 CASES = {
     "awq_32": (96, awq(32)),
+    "awq_64": (128, awq(64)),
     "awq_128": (384, awq(128)),
     "awq_channels": (64, awq(-1)),
     "gptq4_128_symmetric": (256, gptq(4, 128, True)),
     "gptq4_channels": (64, gptq(4, -1, False, desc_act=True)),
     "gptq8_32": (160, gptq(8, 32, False)),
+    "gptq8_128": (256, gptq(8, 128, False)),
+    "gptq8_channels": (64, gptq(8, -1, True)),
+    "gptq4_32_act_order": (160, gptq(4, 32, False, desc_act=True)),
+    "gptq8_64_act_order": (128, gptq(8, 64, True, desc_act=True)),
     "gptq4_64_v2": (128, gptq(4, 64, False, checkpoint_format="gptq_v2")),
     "gptq8_32_symmetric_v2": (64, gptq(8, 32, True, checkpoint_format="gptq_v2")),
 }
@@ -36,17 +43,23 @@ CASES = {
 
 def make_layer(cols: int, settings: Json) -> tuple[State, torch.Tensor]:
     top = 2 ** settings["bits"]
-    groups = max(cols // settings["group_size"], 1)
-    scales = (torch.rand(ROWS, groups) + 0.5).half().float()
+    group_size = cols if settings["group_size"] < 0 else settings["group_size"]
+    g_idx = assign_groups(cols, group_size, settings.get("desc_act", False))
+    weight = real_matrix(ROWS, cols)
+    low, high = group_members(weight, g_idx).aminmax(dim=-1)
+    if settings.get("sym"):
+        high = torch.maximum(high, -low)
+        low = -high
+    scales = ((high - low) / (top - 1)).half().float()
     # AutoGPTQ spoils the neighbors of a zero point of 0.
-    zeros = torch.randint(int(settings["quant_method"] == "gptq"), top, scales.shape).float()
+    zeros = (-low / scales).round().clamp(int(settings["quant_method"] == "gptq"), top - 1)
     if settings.get("sym"):
         zeros.fill_(top // 2)
-    levels = torch.randint(top, (ROWS, groups, cols // groups))
+    levels = (weight / scales[:, g_idx] + zeros[:, g_idx]).round().clamp(0, top - 1)
     linear = torch.nn.Linear(cols, ROWS, bias=False)
-    linear.weight.data = (scales[..., None] * (levels - zeros[..., None])).flatten(1)
+    linear.weight.data = scales[:, g_idx] * (levels - zeros[:, g_idx])
 
-    state = pack(settings, linear, scales, zeros)
+    state = pack(settings, linear, scales, zeros, g_idx)
     weights = unpack(settings, state)
     assert torch.equal(weights, linear.weight)
     if settings.get("checkpoint_format") == "gptq_v2":

@@ -26,7 +26,10 @@ std::vector<float> ExpandRows(const WeightSource& weights, int begin, int end) {
   std::vector<float> values(count);
   for (size_t i = 0; i < count; ++i) {
     const int level = format.bits == 8 ? levels[i] : (levels[i / 2] >> (i % 2 * 4)) & 15;
-    values[i] = scales[i / format.group_size] * (level - zeros[i / format.group_size]);
+    const size_t col = i % weights.cols();
+    const size_t input = weights.input_order().empty() ? col : weights.input_order()[col];
+    values[i - col + input] =
+        scales[i / format.group_size] * (level - zeros[i / format.group_size]);
   }
   return values;
 }
@@ -44,7 +47,7 @@ TEST(CompressedTensors, DecodesAnyRowsAsTheLibraryDoes) {
   const std::filesystem::path folder = "tests/checkpoint/packed";
   Checkpoint checkpoint(folder, JsonNode::ReadFile(folder / "config.json"), Quantization::kInt4);
   const SafetensorsFile expected(folder / "expected.safetensors");
-  ASSERT_EQ(expected.tensors().size(), 6);
+  ASSERT_EQ(expected.tensors().size(), 10);
   for (const auto& [layer, tensor] : expected.tensors()) {
     const int rows = tensor.shape[0];
     const int cols = tensor.shape[1];
@@ -70,8 +73,7 @@ std::string CompressionSettings(const std::string& weights, const std::string& g
 
 TEST(CompressedTensors, RefusesOtherSchemesByName) {
   const std::pair<std::string, std::string> cases[] = {
-      {CompressionSettings(R"(,"actorder":"group")"), "actorder is \"group\""},
-      {CompressionSettings(R"(,"actorder":true)"), "act-order"},
+      {CompressionSettings(R"(,"actorder":"other")"), "actorder is \"other\""},
       {CompressionSettings(R"(,"num_bits":3)"), "num_bits is 3"},
       {CompressionSettings(R"(,"group_size":16)"), "group_size is 16"},
       {CompressionSettings(R"(,"type":"float")"), "type is \"float\""},
@@ -95,6 +97,7 @@ TEST(CompressedTensors, RefusesTensorsThatContradictTheScheme) {
                                  {"l.weight_shape", {"I64", {2}, std::string(16, 0)}}}));
   const std::pair<std::string, std::string> cases[] = {
       {R"(,"symmetric":false)", "l.weight_zero_point is missing"},
+      {R"(,"actorder":true)", "l.weight_g_idx is missing"},
       {R"(,"num_bits":8)", "l.weight_packed has shape [1, 8]"},
       {R"(,"group_size":64)", "l.weight_scale has shape [1, 2]"},
       {R"(,"group_size":96)", "64 inputs in groups of 96"}};
@@ -110,7 +113,7 @@ TEST(CompressedTensors, RefusesTensorsThatContradictTheScheme) {
 TEST(Transposed, DecodesAnyRowsAsThePackersDo) {
   const std::filesystem::path root = "tests/checkpoint/transposed";
   const SafetensorsFile expected(root / "expected.safetensors");
-  ASSERT_EQ(expected.tensors().size(), 8);
+  ASSERT_EQ(expected.tensors().size(), 13);
   for (const auto& [name, checksums] : expected.tensors()) {
     const std::vector<int64_t> want = checksums.ReadAll<int64_t>();
     const int cols = std::stoi(expected.metadata().at(name));
@@ -163,14 +166,18 @@ TEST_F(GptqLayer, AZeroPointOfZeroBorrowsInVersionOne) {
   EXPECT_THAT(Read(R"(,"sym":false)"), testing::Each(2 * 9));
 }
 
-TEST_F(GptqLayer, GroupsMustBeInOrder) {
+TEST_F(GptqLayer, GroupsMustBeWhole) {
   std::vector<int32_t> groups(32, 0);
   groups.resize(64, 1);
   tensors_["l.g_idx"] = {"I32", {64}, BytesOf(groups)};
   EXPECT_THAT(Read(R"(,"desc_act":true,"static_groups":true)"), testing::Each(2));
-  std::swap(groups[5], groups[40]);
-  tensors_["l.g_idx"].bytes = BytesOf(groups);
-  EXPECT_TRUE(IsRefused([&] { Read(); }, "l.g_idx is not in order, but act-order"));
+  for (const auto& [group, words] : {std::pair{1, "l.g_idx puts more than 32 inputs in group 1"},
+                                     {2, "l.g_idx names group 2"},
+                                     {-1, "l.g_idx names group -1"}}) {
+    groups[5] = group;
+    tensors_["l.g_idx"].bytes = BytesOf(groups);
+    EXPECT_TRUE(IsRefused([&] { Read(); }, words));
+  }
 }
 
 TEST_F(GptqLayer, AnUnwantedBiasMustBeZero) {
@@ -183,7 +190,7 @@ TEST_F(GptqLayer, AnUnwantedBiasMustBeZero) {
 TEST_F(GptqLayer, OtherSettingsAndTensorsThatContradictThemAreRefused) {
   const std::string awq = R"(,"quant_method":"awq")";
   const std::pair<std::string, std::string> cases[] = {
-      {R"(,"desc_act":true)", "desc_act is true, but act-order"},
+      {R"(,"desc_act":true)", "l.g_idx is missing"},
       {R"(,"bits":3)", "bits is 3"},
       {R"(,"bits":null)", "quantization_config.bits must be"},
       {R"(,"group_size":16)", "group_size is 16"},

@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face hub, and for the store that it redirects large files to."""
 
 import hashlib
+import json
 import re
 import threading
 import urllib.parse
@@ -8,12 +9,13 @@ from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REPOSITORY = "owner/model"
+LARGE = (".safetensors", ".gguf")
 
 Request = namedtuple("Request", "server method name authorization range")
 
 
 def etag_of(name, content):
-    if name.endswith(".safetensors"):
+    if name.endswith(LARGE):
         return hashlib.sha256(content).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
@@ -59,7 +61,7 @@ class MockHub:
             request
             for request in self.requests
             if request.method == "GET"
-            and (request.server == "store") == request.name.endswith(".safetensors")
+            and (request.server == "store") == request.name.endswith(LARGE)
             and request.server != "redirect"
         ]
 
@@ -84,6 +86,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         path = urllib.parse.urlsplit(self.path).path
+        if listing := re.fullmatch(r"/api/models/(.+)/revision/([^/]+)", path):
+            return self.list_files(*map(urllib.parse.unquote, listing.groups()))
         parts = re.fullmatch(r"/(.+?)/(resolve|content)/([^/]+)/(.+)", path)
         if not parts:
             return self.reply(404)
@@ -111,6 +115,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.serve_entry(route, commit, name)
 
+    def list_files(self, repository, revision):
+        hub = self.server.hub
+        commit = hub.refs.get(revision, revision)
+        if repository != REPOSITORY:
+            return self.reply(401)
+        if commit not in hub.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        siblings = [{"rfilename": name} for name in hub.commits[commit]]
+        return self.reply(200, body=json.dumps({"sha": commit, "siblings": siblings}).encode())
+
     def serve_entry(self, route, commit, name):
         hub = self.server.hub
         content = hub.commits[commit][name]
@@ -119,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_file(content, {"ETag": f"W/{etag}", "X-Repo-Commit": commit})
         location = f"/{REPOSITORY}/content/{commit}/{urllib.parse.quote(name)}"
         headers = {"X-Repo-Commit": commit, "X-Linked-Etag": etag, "Location": location}
-        if name.endswith(".safetensors"):
+        if name.endswith(LARGE):
             headers |= {"X-Linked-Size": len(content), "Location": hub.store_url + location}
             return self.reply(302, headers)
         return self.reply(307, headers)

@@ -298,3 +298,39 @@ def test_names_from_the_hub_stay_inside_the_cache(hub, client):
     hub.etag = "../../out"
     assert "no valid commit, ETag or size" in client.error()
     assert list(client.home.rglob("out*")) == []
+
+
+GGUF_PARTS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+GGUF_NAMES = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-Q4_K_M.gguf", "../m-Q5_0.gguf", *GGUF_PARTS]
+GGUF_FILES = {name: name.encode() for name in GGUF_NAMES}
+
+
+@pytest.mark.parametrize(("tag", "names"), [("q4_k_m", ["m-Q4_K_M.gguf"]), ("Q8_0", GGUF_PARTS)])
+def test_tag_fetches_only_its_gguf_files(hub, client, dead_url, tag, names):
+    commit = hub.push(GGUF_FILES)
+    snapshot = client.cache / "models--owner--model/snapshots" / commit
+    model = f"{REPOSITORY}:{tag}"
+    for variables in ({}, {}, {"HF_HUB_OFFLINE": 1}, {"HF_ENDPOINT": dead_url}):
+        assert client.resolve(model, **variables) == snapshot / names[0]
+    assert contents(snapshot) == {name: GGUF_FILES[name] for name in names}
+    assert [request.name for request in hub.downloads()] == names
+    theirs = huggingface_hub.try_to_load_from_cache(REPOSITORY, names[0], cache_dir=client.cache)
+    assert Path(theirs) == snapshot / names[0]
+
+    (snapshot / names[-1]).unlink()
+    assert f"{model} at revision main" in client.error(model, HF_HUB_OFFLINE=1)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "words"),
+    [
+        ("", f"as in {REPOSITORY}:Q4_K_M (it has {GGUF_PARTS[0]}, m-Q4_K_M.gguf, m-Q4_K_S.gguf)"),
+        (":Q4_K", "no GGUF file for Q4_K; after the colon, name one of Q8_0/"),
+        (":Q5_0", "no GGUF file for Q5_0"),  # Its name leads out of the cache.
+        (":m", "several GGUF files for m"),
+    ],
+)
+def test_wrong_tag_lists_the_choices(hub, client, suffix, words):
+    hub.push(GGUF_FILES)
+    assert words in client.error(REPOSITORY + suffix)
+    assert not hub.downloads()

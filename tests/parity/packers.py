@@ -35,7 +35,9 @@ def gptq_layer(settings: Json, rows: int, cols: int) -> Any:
     return module.QuantLinear(settings["bits"], settings["group_size"], cols, rows, bias=False)
 
 
-def pack(settings: Json, linear: Any, scales: torch.Tensor, zeros: torch.Tensor) -> State:
+def pack(
+    settings: Json, linear: Any, scales: torch.Tensor, zeros: torch.Tensor, g_idx: Any = None
+) -> State:
     """`scales` and `zeros` are [outputs, groups]."""
     rows, cols = linear.weight.shape
     if settings["quant_method"] == "awq":
@@ -44,7 +46,7 @@ def pack(settings: Json, linear: Any, scales: torch.Tensor, zeros: torch.Tensor)
         )
     else:
         layer = gptq_layer(settings, rows, cols)
-        layer.pack(linear, scales, zeros.clone(), None)
+        layer.pack(linear, scales, zeros.clone(), g_idx)
     return {name: tensor.contiguous() for name, tensor in layer.state_dict().items()}
 
 

@@ -7,6 +7,7 @@ import random
 import subprocess
 from pathlib import Path
 
+import gguf
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
@@ -153,6 +154,76 @@ def test_real_tokenizer_encodes_and_decodes_alike(real):
     texts = TEXTS + random_texts(added_spellings(reference), 1000)
     id_lists = check_encoding(folder, reference, texts + LONG_RUNS)
     check_decoding(folder, reference, id_lists[: len(texts)])
+
+
+# The name that llama.cpp's converter gives each byte-level model's splitting.
+GGUF_SPLITTINGS = {
+    "SmolLM2": "smollm",
+    "Llama-3.2": "llama-bpe",
+    "Mistral-Nemo": "tekken",
+    "Qwen3": "qwen2",
+}
+GGUF_VOCABULARIES = {"Llama-2": "Llama-2", "Phi-3": "Phi-3-mini"}
+
+
+def write_gguf_vocabulary(path, reference, splitting):
+    """Without a splitting it is SentencePiece's, whose scores fall in the order of the merges."""
+    size = reference.get_vocab_size()
+    tokens = [reference.id_to_token(key) for key in range(size)]
+    kinds = [gguf.TokenType.NORMAL] * size
+    for key, token in reference.get_added_tokens_decoder().items():
+        kinds[key] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
+    merges = json.loads(reference.to_str())["model"]["merges"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2" if splitting else "llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    if splitting:
+        writer.add_tokenizer_pre(splitting)
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    else:
+        ranks = {"".join(merge): rank for rank, merge in enumerate(merges)}
+        # Runs of spaces share the worst score.
+        writer.add_token_scores([-float(ranks.get(t, 0)) if t.strip("▁") else -1e9 for t in tokens])
+    leading = reference.encode("").ids
+    writer.add_add_bos_token(bool(leading))
+    if leading:
+        writer.add_bos_token_id(leading[0])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    "real", [*GGUF_SPLITTINGS, *GGUF_VOCABULARIES, "Mistral-v0.3"], indirect=True
+)
+def test_gguf_vocabulary_encodes_and_decodes_as_its_source(real, request, tmp_path):
+    _, reference = real
+    name = request.node.callspec.params["real"]
+    path = tmp_path / "vocabulary.gguf"
+    if name in GGUF_VOCABULARIES:
+        path.write_bytes(read_real(f"{GGUF_VOCABULARIES[name]}.vocab.gguf"))
+        # These come from other revisions than the tokenizer.json files: both add BOS, and Llama 2
+        # is without the early fault that docs/models.md describes.
+        document = json.loads(reference.to_str())
+        for token in document["added_tokens"]:
+            token["normalized"] = False
+        reference = Tokenizer.from_str(json.dumps(document))
+        reference.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    else:
+        write_gguf_vocabulary(path, reference, GGUF_SPLITTINGS.get(name))
+    texts = TEXTS + random_texts(added_spellings(reference), 300)
+    check_decoding(path, reference, check_encoding(path, reference, texts))
+
+
+@pytest.mark.parametrize("name", GGUF_VOCABULARIES.values())
+def test_gguf_vocabulary_gives_the_ids_of_llama_cpp(tmp_path, name):
+    path = tmp_path / "vocabulary.gguf"
+    path.write_bytes(read_real(f"{name}.vocab.gguf"))
+    texts = read_real("cases.inp").decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = read_real(f"{name}.cases.out").decode().splitlines()
+    answers = ask(path, [{"text": text} for text in texts])
+    assert [answer["ids"] for answer in answers] == [list(map(int, ids.split())) for ids in lines]
 
 
 def test_message_cannot_spell_a_control_token(real):
