@@ -23,28 +23,16 @@ for sunscreen on the one afternoon when it rains. Every evening Marta walks down
 looks at the sky in the west, and decides how much bread to bake. She is seldom wrong by more than \
 a loaf or two, and what is left goes to the hens behind the church."""
 
-CODE = '''\
-def days_left(stock, daily_use):
-    """How long the shelves stay full if no ferry comes."""
-    if daily_use <= 0:
-        raise ValueError("the daily use must be positive")
-    return stock / daily_use
-
-
-def shopping_list(shelves, days_until_ferry):
-    """The goods that run out before the next ferry, the most urgent first."""
-    urgent = []
-    for name, shelf in shelves.items():
-        remaining = days_left(shelf.count, shelf.sold_per_day)
-        if remaining < days_until_ferry:
-            urgent.append((remaining, name))
-    return [name for _, name in sorted(urgent)]
-'''
+MISSPELT = (
+    PROSE.replace("arrive", "arive")
+    .replace("complains", "complaines")
+    .replace("pencils", "pensils")
+    .replace("decides", "desides")
+)
 
 TASKS = {
     "copy": f"Repeat this text exactly, word for word.\n\n{PROSE}",
-    "edit": "Rename the function days_left to supply_days in this code, and change nothing else."
-    f"\n\n```python\n{CODE}```",
+    "edit": f"Correct the spelling mistakes in this text, and change nothing else.\n\n{MISSPELT}",
     "write": "Write a long story about a lighthouse keeper who finds a message in a bottle.",
 }
 MAX_TOKENS = 160
