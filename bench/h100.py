@@ -207,7 +207,7 @@ SERVER_PARTS: dict[str, Callable[[Measurements], Iterator[Row]]] = {
     "stall": Measurements.stall,
     "chart": Measurements.chart,
 }
-PARTS = [*SERVER_PARTS, "groups", "kernels"]
+PARTS = [*SERVER_PARTS, "groups", "gguf", "kernels"]
 
 
 class Table:
@@ -291,6 +291,24 @@ def measure_serving(args: argparse.Namespace, table: Table) -> None:
         table.rows.append(main.cost("Groups of 32, 1 stream", point, 12))
 
 
+def measure_gguf(args: argparse.Namespace, table: Table) -> None:
+    script = Path(__file__).with_name("make_gguf.py")
+    for kind in ("Q4_0", "Q4_K_M"):
+        file = Path(args.checkpoints, f"llama-8b-shape-{kind}.gguf")
+        if not file.exists():
+            unfinished, log = file.with_suffix(".part"), args.out / f"checkpoint-{kind}.log"
+            command = [sys.executable, str(script), str(unfinished), f"--type={kind}"]
+            with running(command, log) as process:
+                finish(process, log)
+            unfinished.rename(file)
+        with warm_server(args, file, f"server-{kind}") as served:
+            server = served.server
+            table.device = table.device or server.device
+            note = f"{server.weight_gigabytes:.2f} GB, ready in {server.ready_seconds:.2f} s"
+            rate = served.steady_point(kind, 1)["decode"]["tokens_per_second"]
+            table.rows.append(Row(f"GGUF {kind}, 1 stream, tokens/s", rate, 420, note=note))
+
+
 def measure_kernels(args: argparse.Namespace, table: Table) -> None:
     def record(name: str, *command: str | Path) -> None:
         log = args.out / f"{name}.log"
@@ -321,7 +339,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", type=Path, help="serve this folder in place of the made-up checkpoint")
     add("--quick", action="store_true", help="tiny sizes, to try the script on a CPU")
     checkpoints = Path(tempfile.gettempdir(), "nibble-checkpoints")
-    add("--checkpoints", type=Path, default=checkpoints, help="12 GB; default: %(default)s")
+    add("--checkpoints", type=Path, default=checkpoints, help="22 GB; default: %(default)s")
     args = parser.parse_args()
     args.build = args.build.resolve()
     args.out = args.out or args.build / "h100"
@@ -336,9 +354,12 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     table = Table()
     try:
-        if set(args.only) - {"kernels"}:
+        if set(args.only) - {"gguf", "kernels"}:
             with table.part("serving"):
                 measure_serving(args, table)
+        if "gguf" in args.only and not args.model:
+            with table.part("gguf"):
+                measure_gguf(args, table)
         if "kernels" in args.only:
             measure_kernels(args, table)
     except KeyboardInterrupt:
