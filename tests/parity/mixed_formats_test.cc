@@ -1,32 +1,11 @@
 // Layers that a back end would fuse may differ in format and in the order of their inputs.
-#include <cstring>
-
-#include "kernels/reference/linear.h"
+#include "tests/parity/expanded_weights.h"
 #include "tests/parity/harness.h"
 #include "tests/support/decoder.h"
 #include "tests/support/weights.h"
 
 namespace nibble::parity {
 namespace {
-
-// The same weights as floats, in the inputs' order.
-class ExpandedWeights final : public WeightSource {
- public:
-  explicit ExpandedWeights(Weights packed)
-      : WeightSource(packed->rows(), packed->cols(), {.type = DType::kF32}),
-        packed_(std::move(packed)) {}
-
-  void ReadRows(int begin, int end, const WeightRows& out) const override {
-    for (int row = begin; row < end; ++row) {
-      const std::vector<float> weights = reference::WeightRow(*packed_, row);
-      std::memcpy(out.values + (row - begin) * format().RowBytes(cols()), weights.data(),
-                  format().RowBytes(cols()));
-    }
-  }
-
- private:
-  Weights packed_;
-};
 
 class MixedFormats : public testing::TestWithParam<Target> {
  protected:
@@ -54,7 +33,6 @@ TEST_P(MixedFormats, MatchTheirExpandedWeights) {
          .head_format = {.type = DType::kF16},
          .has_biases = true,
          .norms_heads = norms_heads});
-    Program expanded = packed;
     int count = 0;
     for (size_t i = 0; i < packed.ops.size(); ++i) {
       auto* linear = std::get_if<LinearOp>(&packed.ops[i]);
@@ -65,11 +43,11 @@ TEST_P(MixedFormats, MatchTheirExpandedWeights) {
                                                            linear->weights->cols(), format, i);
       if (++count % 3 == 0) weights->ShuffleInputs(i);
       linear->weights = weights;
-      std::get<LinearOp>(expanded.ops[i]).weights = std::make_shared<ExpandedWeights>(weights);
     }
     for (const int length : {7, 15, 70}) {
-      const Distance distance = Measure(ScoreOn(packed, GetParam().options, length),
-                                        ScoreOn(expanded, {.device = Device::kCpu}, length));
+      const Distance distance =
+          Measure(ScoreOn(packed, GetParam().options, length),
+                  ScoreOn(Expanded(packed), {.device = Device::kCpu}, length));
       Report(std::to_string(length) + " tokens", distance);
       EXPECT_TRUE(IsWithin(distance, {.mean = 0.03, .largest = 0.1}));
     }
