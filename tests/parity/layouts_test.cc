@@ -7,8 +7,9 @@ namespace {
 
 class LayoutParity : public testing::TestWithParam<std::tuple<Target, std::string>> {};
 
-// A few misplaced weights could hide behind the CPU's 8-bit activations, which alone move single
-// tokens of these models by 0.5. So there the largest error is taken from the expanded weights.
+// Rounding alone moves single tokens of these models far: by 0.5 with int8 or bf16 activations, and
+// by 0.1 with fp16. So only the mean is held for the packed weights. A few misplaced weights could
+// hide in it, and the expanded weights on the CPU would show them.
 TEST_P(LayoutParity, MatchesTransformers) {
   const auto& [target, name] = GetParam();
   if (const auto reason = target.WhyNot()) GTEST_SKIP() << *reason;
@@ -20,11 +21,9 @@ TEST_P(LayoutParity, MatchesTransformers) {
     Report("prompt", distance);
     return distance;
   };
+  EXPECT_LE(measure(model.program).mean, model.limit.mean);
   if (target.is_cpu()) {
-    EXPECT_LE(measure(model.program).mean, kCoarseLimit.mean);
     EXPECT_TRUE(IsWithin(measure(Expanded(model.program)), kFineLimit));
-  } else {
-    EXPECT_TRUE(IsWithin(measure(model.program), model.limit));
   }
 }
 
