@@ -165,7 +165,7 @@ void CompleteServeFlags(CLI::App& command, ServeFlags& flags) {
   if (flags.model.empty()) {
     throw CLI::ValidationError("no model was given: nibble serve MODEL [flags]");
   }
-  ExpandJsonList(flags.http.allowed_origins, "--allowed-origins");
+  for (std::string& origin : flags.http.allowed_origins) origin = UnquoteListItem(origin);
   if (flags.service.model_names.empty()) flags.service.model_names = {flags.model};
 }
 

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <functional>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <string_view>
 
 namespace nibble {
@@ -158,14 +157,10 @@ int ParseContextLength(const std::string& text) {
       "--max-model-len must be a number of tokens such as 4096 or 32K, or auto, not " + text);
 }
 
-void ExpandJsonList(std::vector<std::string>& list, const std::string& flag) {
-  if (list.empty() || !list.front().starts_with('[')) return;
-  try {
-    // A variable's value has been split at its commas.
-    list = nlohmann::ordered_json::parse(CLI::detail::join(list)).get<std::vector<std::string>>();
-  } catch (const nlohmann::ordered_json::exception&) {
-    throw CLI::ValidationError(flag + " must be a list of words, or one JSON array of strings");
-  }
+std::string UnquoteListItem(const std::string& item) {
+  const size_t first = item.find('"');
+  const size_t last = item.rfind('"');
+  return first == last ? item : item.substr(first + 1, last - first - 1);
 }
 
 std::vector<std::string> RespellFlags(const CLI::App& program, std::vector<std::string> words) {

@@ -18,8 +18,8 @@ CLI::Validator PackedFormatAsNone(std::vector<std::string>& notes);
 // CLI::ParseError.
 int ParseContextLength(const std::string& text);
 
-// vLLM takes some lists as one JSON array.
-void ExpandJsonList(std::vector<std::string>& list, const std::string& flag);
+// vLLM takes some lists as one JSON array. It arrives here split at its commas, with its quotes.
+std::string UnquoteListItem(const std::string& item);
 
 // The words after the program's name, with a subcommand's flags in their own spelling:
 // "--max_model_len" becomes "--max-model-len", and "-tp" becomes "--tensor-parallel-size".

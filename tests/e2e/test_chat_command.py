@@ -109,7 +109,7 @@ def test_failures_are_explained(start_server):
         for result, reason in [
             (chat(f"127.0.0.1:{deaf.getsockname()[1]}", b"Hi"), b"no answer over gRPC"),
             (chat(address, b"Hi"), b"key"),
-            (chat(address, b"Hi", "--model=absent", env=key), b"absent"),
+            (chat(address, b"Hi", "--model=absent", env=key), b"not served"),
             (chat(address, b"\xff", env=key), b"not UTF-8"),
         ]:
             assert result.returncode == 1 and reason in result.stderr

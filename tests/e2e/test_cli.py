@@ -101,7 +101,6 @@ def test_the_manual_names_every_flag():
         (["serve", "m", "--max-model-len=1.5"], {}, "--max-model-len"),
         (["serve", "m", "--max-model-len=0"], {}, "--max-model-len"),
         (["serve", "m", "--max-model-len=nan"], {}, "--max-model-len"),
-        (["serve", "m", "--allowed-origins=[*"], {}, "--allowed-origins"),
         (["serve", "m", "-tp", "2"], {}, "--tensor-parallel-size can only be 1"),
         (["serve", "m", "--generation_config=vllm"], {}, "--generation-config"),
         (["serve", "m", "--quantization=fp8"], {}, "--quantization"),

@@ -256,7 +256,7 @@ def test_keys_and_errors_in_anthropics_form(start_server):
     for credentials in (
         {"api_key": "right"},
         {"auth_token": "right"},
-        {"api_key": "right", "auth_token": "wrong"},
+        {"auth_token": "wrong", "default_headers": {"X-Api-Key": "right"}},
     ):
         assert error_of(credentials, model="absent")["type"] == "not_found_error"
     long = [{"role": "user", "content": "a " * MAX_MODEL_LEN}]

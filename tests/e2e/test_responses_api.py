@@ -194,10 +194,9 @@ def test_what_codex_sends(scripted, recited, stream):
     ids=["named", "allowed"],
 )
 def test_a_chosen_tool_is_called(scripted, recited, choice):
-    scripted.say("I would rather not.")
-    response = fetch(
-        recited, False, input="Hi", tools=[WEATHER, TIME], tool_choice=choice, max_output_tokens=999
-    )
+    scripted.say(hermes_call("tame"))
+    tools = [{"type": "function", "name": "tame"}, TIME]
+    response = fetch(recited, False, input="Hi", tools=tools, tool_choice=choice)
     assert [item.name for item in response.output] == ["time"]
 
 
