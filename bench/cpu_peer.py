@@ -111,7 +111,9 @@ class Comparison:
         port = free_port()
         address = f"127.0.0.1:{port}"
         command = [self.peer, "-m", self.model, "--host", "127.0.0.1", "--port", port]
-        command += ["-t", self.threads, "-np", streams, "-c", KV_TOKENS[streams], *self.peer_flags]
+        command += ["-t", self.threads, "-np", streams, "-c", KV_TOKENS[streams]]
+        # Else it copies old prompts into a second cache, which costs it time and memory.
+        command += ["--cache-ram", 0, *self.peer_flags]
         start = time.monotonic()
         with running([str(word) for word in command], log) as process:
             wait_until(lambda: is_healthy(address), process, log)
