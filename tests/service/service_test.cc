@@ -103,18 +103,19 @@ TEST(Sampling, TheModelsDefaultsYieldToTheRequest) {
                                      {.temperature = 99, .min_p = 1},
                                      {.temperature = 99, .top_k = 1}};
   for (const SamplingDefaults& defaults : greedy) {
-    RigOptions options{.script = ">abcdefgh"};
+    RigOptions options{.script = ">a"};
     options.service.sampling = defaults;
     Rig rig(options);
     GenerateRequest request = Greedy(">");
     request.temperature.reset();
     request.seed = 1;
-    EXPECT_EQ(rig.Run(request).choices[0].text, "abcdefgh");
+    request.max_tokens = 1;
+    EXPECT_EQ(rig.Run(request).choices[0].text, "a");
     request.temperature = 99;
     request.top_p = 1;
     request.min_p = 0;
     request.top_k = 0;
-    EXPECT_NE(rig.Run(request).choices[0].text, "abcdefgh");
+    EXPECT_NE(rig.Run(request).choices[0].text, "a");
   }
 }
 

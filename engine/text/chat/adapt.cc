@@ -139,9 +139,8 @@ void WriteExchangesAsText(const CallFormat& format, ordered_json& messages) {
   for (ordered_json& message : messages) {
     const bool rewrite = HasRole(message, "tool") || message.contains("tool_calls");
     if (HasRole(message, "tool")) {
-      const std::string result = message.value("content", "");
       message = {{"role", "user"},
-                 {"content", "<tool_response>\n" + result + "\n</tool_response>"}};
+                 {"content", "The tool returned:\n" + message.value("content", "")}};
     } else if (rewrite) {
       AppendContent(message, "\n", WriteCalls(format, message["tool_calls"]));
       message.erase("tool_calls");
@@ -177,14 +176,14 @@ std::string ListFunctions(const ordered_json& tools) {
   return SpacedJson(functions);
 }
 
+// Results have no tag of their own: SmolLM2 writes any that it is shown in place of <tool_call>.
 std::string FallbackPrompt(const ordered_json& tools) {
   return "You have access to these tools:\n<tools>" + ListFunctions(tools) +
          "</tools>\n\n"
-         "To call one or more of them, reply in exactly this format, with no other text:\n"
+         "Use a tool only if the request needs it. To do so, reply in exactly this format:\n"
          "<tool_call>[{\"name\": \"tool_name\", \"arguments\": {\"parameter\": \"value\"}}]"
          "</tool_call>\n"
-         "Each result comes back inside <tool_response></tool_response>. Once you have the "
-         "results, or if no tool is needed, answer in plain text.";
+         "Otherwise, and once a tool has returned its result, answer the user in plain text.";
 }
 
 }  // namespace
