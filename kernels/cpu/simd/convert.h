@@ -42,8 +42,8 @@ inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
     for (int i = 0; i < kBlockCols; i += kLanes) {
       const F32 shifted = MulAdd(Load(in + i), Splat(inverse), Splat(kRounder));
       StoreLowBytes(reinterpret_cast<I32>(shifted), out->levels + i);
-      sums[2 * i / kBlockCols] +=
-          reinterpret_cast<I32>(shifted) - __builtin_bit_cast(int, kRounder);
+      // The low bytes alone, or the bits of a NaN would overflow the sum.
+      sums[2 * i / kBlockCols] += reinterpret_cast<I32>(reinterpret_cast<U32>(shifted) << 24) >> 24;
     }
     out->scale = largest / 127;
     SetCenterings(sums, *out);

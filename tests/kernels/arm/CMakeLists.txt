@@ -7,6 +7,7 @@ cmake_path(SET PROJECT_SOURCE_DIR NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..
 include(${PROJECT_SOURCE_DIR}/cmake/Toolchain.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/Targets.cmake)
 add_subdirectory(${PROJECT_SOURCE_DIR}/kernels kernels)
+target_compile_options(kernels_portable PRIVATE -O0)  # Linked, but not run.
 
 set(gtest /usr/src/googletest/googletest CACHE PATH "GoogleTest's sources")
 add_library(gtest STATIC ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
@@ -18,4 +19,3 @@ add_executable(arm_tests ../attention_test.cc ../elementwise_test.cc ../linear_t
 target_include_directories(arm_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(arm_tests PRIVATE -Og)
 target_link_libraries(arm_tests PRIVATE gtest kernels_cpu kernels_reference)
-target_link_options(arm_tests PRIVATE -static)
