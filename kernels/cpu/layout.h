@@ -121,7 +121,7 @@ constexpr int kPagesAhead = 2;
 
 // The keys [begin, end) of one KV head, all within one segment.
 struct KeySegment {
-  const uint16_t* pages[kSegmentPages];  // From the page that holds `begin` on.
+  const uint16_t* pages[kSegmentPages];   // From the page that holds `begin` on.
   const uint16_t* upcoming[kPagesAhead];  // The pages that will probably be read after these.
   int begin;
   int end;

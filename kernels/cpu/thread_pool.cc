@@ -126,7 +126,7 @@ void ThreadPool::Drain(Part& part, bool is_own, int thread) {
     num_done += size;
     left = part.unclaimed;
   }
-  if (num_done > 0 && (num_unfinished_ -= num_done) == 0) finished_.Notify();
+  if (num_done > 0 && num_unfinished_.fetch_sub(num_done) == num_done) finished_.Notify();
 }
 
 void ThreadPool::Expect(const Streams& streams) {

@@ -33,6 +33,7 @@ std::vector<LetterRange> AlphabetOf(const Regex& regex, Budget& budget) {
     const CharRange range = {*cut, *std::next(cut) - 1};
     if (!all.Contains(range)) continue;
     std::vector<bool> memberships;
+    memberships.reserve(sets.size());
     for (const CharSet& set : sets) memberships.push_back(set.Contains(range));
     const auto entry = letters.try_emplace(memberships, static_cast<int>(letters.size())).first;
     alphabet.push_back({range, entry->second});

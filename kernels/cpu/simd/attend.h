@@ -144,7 +144,7 @@ inline void Softmax(const SegmentView& view, KeyRange tile, const AttentionQuery
 
 // Few queries leave registers for two pages of keys, or 32 columns of values, at a time.
 template <int kQueries>
-constexpr int kPagesAtOnce = 2 * kPageVectors * kQueries <= kSumVectors ? 2 : 1;
+constexpr int kPagesAtOnce = 2 * kPageVectors* kQueries <= kSumVectors ? 2 : 1;
 
 template <int kQueries>
 [[gnu::noinline]] void ScoreKeys(const SegmentView& view, const TileRow* queries, TileRow* scores) {
@@ -165,7 +165,8 @@ template <int kQueries>
       NIBBLE_UNROLL
       for (size_t i = 0; i < 2; ++i) {
         const auto load = [&](int v) {
-          return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize + v % kPageVectors * kLanes);
+          return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize +
+                         v % kPageVectors * kLanes);
         };
         AddOuterProduct(queries, pair + i, load, sums);
       }
@@ -176,7 +177,8 @@ template <int kQueries>
 
 // Reads no value outside the segment's keys: the rest of those pages may hold anything.
 template <int kQueries>
-[[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights, PartialAttention* out) {
+[[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights,
+                                 PartialAttention* out) {
   constexpr int kCols = kPagesAtOnce<kQueries> * kPageSize;
   const size_t head_dim = view.head_dim;
   for (size_t dim = 0; dim < head_dim; dim += kCols) {
@@ -230,13 +232,14 @@ template <int kQueries>
                                      size_t end, float* out, size_t stride) {
   F32 sums[kQueries][kStripVectors] = {};
   for (size_t i = begin; i < end; ++i) {
-    AddOuterProduct(factors, i, [&](int v) { return strip[i][v]; }, sums);
+    AddOuterProduct(
+        factors, i, [&](int v) { return strip[i][v]; }, sums);
   }
   StoreSums(sums, out, stride);
 }
 
-inline void ScoreKeysByStrips(const SegmentView& view, const AttentionQuery* queries, int num_queries,
-                              const TileRow* scaled, TileRow* scores) {
+inline void ScoreKeysByStrips(const SegmentView& view, const AttentionQuery* queries,
+                              int num_queries, const TileRow* scaled, TileRow* scores) {
   // The values, as many lines again, are fetched while the keys are used.
   const int num_tiles = (num_queries + kTileQueries - 1) / kTileQueries;
   const int lines_per_tile = (view.head_dim * kStripPages + num_tiles - 1) / num_tiles;
@@ -262,8 +265,8 @@ inline void ScoreKeysByStrips(const SegmentView& view, const AttentionQuery* que
   }
 }
 
-inline void SumValuesByStrips(const SegmentView& view, const AttentionQuery* queries, int num_queries,
-                              const TileRow* weights, PartialAttention* out) {
+inline void SumValuesByStrips(const SegmentView& view, const AttentionQuery* queries,
+                              int num_queries, const TileRow* weights, PartialAttention* out) {
   Strip strip;
   for (int dim = 0; dim < view.head_dim; dim += kStripCols) {
     for (int key = view.keys.begin; key < view.keys.end;) {

@@ -60,7 +60,7 @@ class EventLoop {
         connections_.emplace(connections_.end(), std::move(socket), handler, options);
     try {
       co_await connection->Run();
-    } catch (const std::exception&) {
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The client left or ran out of time, which concerns nobody else.
     }
     connections_.erase(connection);
