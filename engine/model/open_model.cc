@@ -4,7 +4,6 @@
 #include <future>
 #include <limits>
 #include <set>
-#include <string_view>
 #include <utility>
 
 #include "engine/base/error.h"
@@ -14,11 +13,6 @@
 
 namespace nibble {
 namespace {
-
-// GGUF keeps only one of a model's stop tokens, so its readers know the others by their spelling.
-constexpr std::string_view kGgufEndSpellings[] = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>",
-                                                  "<|eom_id|>",    "<|im_end|>",      "<|end|>",
-                                                  "<end_of_turn>"};
 
 // An id outside the vocabulary is how some files say that there is no such token.
 std::optional<int32_t> FindGgufToken(const GgufFile& file, const std::string& role,
@@ -74,11 +68,7 @@ std::vector<int32_t> GatherEndTokens(const Model& model, const Tokenizer& tokeni
   std::set<int32_t> tokens(model.stop_tokens.begin(), model.stop_tokens.end());
   if (const auto eos = tokenizer.eos_id()) tokens.insert(*eos);
   for (int32_t id = 0; is_gguf && id < tokenizer.vocab_size(); ++id) {
-    if (tokenizer.IsSpecial(id) &&
-        std::count(std::begin(kGgufEndSpellings), std::end(kGgufEndSpellings),
-                   tokenizer.TokenBytes(id)) > 0) {
-      tokens.insert(id);
-    }
+    if (tokenizer.IsSpecial(id) && SpellsEndOfTurn(tokenizer.TokenBytes(id))) tokens.insert(id);
   }
   // One outside the vocabulary is never generated, and the engine refuses requests that name it.
   return {tokens.lower_bound(0), tokens.lower_bound(model.program.vocab_size)};

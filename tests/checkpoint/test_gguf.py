@@ -199,6 +199,36 @@ def test_split_model(tmp_path, llama):
     assert "is part 1 of 3, but is not named so" in refusal(first.rename(tmp_path / "m.gguf"))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+def test_rotary_base_is_not_guessed(tmp_path, family):
+    def forget(writer):
+        del writer.kv_data[0][f"{family}.rope.freq_base"]
+
+    path = convert(write_folder(tmp_path / "model", family), tmp_path / "m.gguf", change=forget)
+    assert f"{family}.rope.freq_base is missing" in refusal(path)
+
+
+@pytest.mark.parametrize(("key", "gain"), [("attention_factor", 1.25), ("attn_factor", 0.875)])
+def test_yarn_gain_is_read_as_transformers_reads_its_source(tmp_path, key, gain):
+    folder = write_folder(tmp_path / "model", "qwen2")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"][key] = gain
+    (folder / "config.json").write_text(json.dumps(config))
+    path = convert(
+        folder, tmp_path / "m.gguf", change=lambda w: w.add_rope_scaling_yarn_attn_factor(gain)
+    )
+    assert_same_model(path, folder)
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED])
+def test_end_of_turn_stops_whatever_its_type(tmp_path, llama, kind):
+    def retype(writer):
+        writer.kv_data[0]["tokenizer.ggml.token_type"].value[TURN_END] = kind
+
+    arrays = dict(read_arrays(convert(llama, tmp_path / "m.gguf", change=retype)))
+    assert arrays["end_tokens"].tolist() == [END, TURN_END]
+
+
 def test_sampling_defaults_and_stop_tokens(tmp_path, llama):
     def recommend(writer):
         writer.add_sampling_temp(0.5)
@@ -232,6 +262,10 @@ def test_sampling_defaults_of_a_folder(tmp_path, settings, want):
         ("general.type", "adapter", 'general.type is "adapter"'),
         ("llama.expert_count", 8, "mixtures of experts"),
         ("llama.attention.causal", False, "does not generate text"),
+        ("llama.pooling_type", 3, "embeds or ranks text"),
+        ("llama.attention.clamp_kqv", 8.0, "clamp_kqv is set"),
+        ("llama.attention.max_alibi_bias", 8.0, "max_alibi_bias is set"),
+        ("llama.rope.scaling.attn_factor", 1.25, "the tensors of LongRoPE are missing"),
         ("llama.attention.head_count", [4, 4], "llama.attention.head_count must be an integer"),
         ("llama.attention.value_length", 64, "value_length must be"),
         ("llama.final_logit_softcapping", 30.0, "final_logit_softcapping is set"),

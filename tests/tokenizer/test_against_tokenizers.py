@@ -166,7 +166,7 @@ GGUF_SPLITTINGS = {
 GGUF_VOCABULARIES = {"Llama-2": "Llama-2", "Phi-3": "Phi-3-mini"}
 
 
-def write_gguf_vocabulary(path, reference, splitting):
+def write_gguf_vocabulary(path, reference, splitting, change=lambda keys: None):
     """Without a splitting it is SentencePiece's, whose scores fall in the order of the merges."""
     size = reference.get_vocab_size()
     tokens = [reference.id_to_token(key) for key in range(size)]
@@ -189,6 +189,7 @@ def write_gguf_vocabulary(path, reference, splitting):
     writer.add_add_bos_token(bool(leading))
     if leading:
         writer.add_bos_token_id(leading[0])
+    change(writer.kv_data[0])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -214,6 +215,17 @@ def test_gguf_vocabulary_encodes_and_decodes_as_its_source(real, request, tmp_pa
         write_gguf_vocabulary(path, reference, GGUF_SPLITTINGS.get(name))
     texts = TEXTS + random_texts(added_spellings(reference), 300)
     check_decoding(path, reference, check_encoding(path, reference, texts))
+
+
+@pytest.mark.parametrize("real", ["Mistral-v0.3"], indirect=True)
+def test_gguf_vocabulary_without_true_scores(real, tmp_path):
+    def flatten(keys):  # As the converter does when a folder has no tokenizer.model.
+        scores = keys["tokenizer.ggml.scores"].value
+        scores[:] = [-1000.0] * len(scores)
+
+    _, reference = real
+    write_gguf_vocabulary(tmp_path / "v.gguf", reference, None, flatten)
+    check_encoding(tmp_path / "v.gguf", reference, TEXTS + random_texts(["[INST]"], 300))
 
 
 @pytest.mark.parametrize("name", GGUF_VOCABULARIES.values())
@@ -337,6 +349,47 @@ def test_setting_encodes_alike(name, vocabularies, tmp_path):
     reference.save(str(tmp_path / "tokenizer.json"))
     reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     check_encoding(tmp_path, reference, TEXTS[:-1] + random_texts(added_spellings(reference), 300))
+
+
+def test_gguf_vocabulary_in_the_manner_of_gemma(tmp_path):
+    """Runs of spaces are added tokens, stored as spaces, and turn markers have no type."""
+    runs, markers = ["▁▁", "▁▁▁"], ["<start_of_turn>", "<end_of_turn>"]
+    tokens = ["<unk>", "▁", "a", "\n", *runs, "▁a", *markers]
+    merges = [("▁▁", "▁"), ("▁", "▁"), ("▁", "a")]
+    reference = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    reference.normalizer = norm.Replace(" ", "▁")
+    reference.decoder = decoders.Replace("▁", " ")
+    reference.add_tokens([AddedToken(run, normalized=False) for run in runs])
+    reference.add_special_tokens(markers)
+
+    def restate(keys):
+        keys["tokenizer.ggml.tokens"].value[4:6] = ["  ", "   "]
+        keys["tokenizer.ggml.token_type"].value[-2:] = [gguf.TokenType.NORMAL] * 2
+        keys["tokenizer.ggml.add_space_prefix"] = gguf.GGUFValue(False, gguf.GGUFValueType.BOOL)
+
+    path = tmp_path / "v.gguf"
+    write_gguf_vocabulary(path, reference, None, restate)
+    texts = ["<start_of_turn>a\n  a a   a<end_of_turn>\n", "a▁▁a▁▁▁", " a"]
+    check_decoding(path, reference, check_encoding(path, reference, texts))
+
+
+def test_gguf_vocabulary_in_the_manner_of_phi_4(tmp_path):
+    """Markers swallow the space around them, and the unknown token is stored decoded."""
+    tokens = [*sorted(pre.ByteLevel.alphabet()), "ï¿", "ï¿½"]
+    merges = [("ï", "¿"), ("ï¿", "½")]
+    reference = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    reference.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    reference.decoder = decoders.ByteLevel()
+    reference.add_special_tokens([AddedToken("<|im_sep|>", lstrip=True, rstrip=True)])
+
+    def restate(keys):
+        keys["tokenizer.ggml.tokens"].value[257] = "\ufffd"
+        keys["tokenizer.ggml.token_type"].value[257] = gguf.TokenType.CONTROL
+        keys["tokenizer.ggml.unknown_token_id"] = gguf.GGUFValue(257, gguf.GGUFValueType.UINT32)
+
+    path = tmp_path / "v.gguf"
+    write_gguf_vocabulary(path, reference, "dbrx", restate)
+    check_decoding(path, reference, check_encoding(path, reference, ["a \n<|im_sep|> b\ufffd"]))
 
 
 def test_broken_characters_decode_alike(vocabularies, tmp_path):

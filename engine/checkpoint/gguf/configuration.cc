@@ -55,8 +55,12 @@ class GgufConfigWriter {
     if (!Key("attention.causal").BoolOr(true)) {
       Key("attention.causal").Refuse("is false, so this model does not generate text");
     }
-    for (const char* name : {"attn_logit_softcapping", "final_logit_softcapping", "attention.scale",
-                             "rope.scaling.yarn_log_multiplier"}) {
+    if (SizeOr("pooling_type", 0) > 0) {
+      Key("pooling_type").Refuse("is set, so this model embeds or ranks text and generates none");
+    }
+    for (const char* name :
+         {"attn_logit_softcapping", "final_logit_softcapping", "attention.scale",
+          "attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.yarn_log_multiplier"}) {
       if (Key(name).present() && Key(name).Number() != 0) {
         Key(name).Refuse("is set, which is not supported");
       }
@@ -82,7 +86,7 @@ class GgufConfigWriter {
   }
 
   void WriteRotary() {
-    config_["rope_theta"] = Key("rope.freq_base").PositiveOr(10000);
+    config_["rope_theta"] = RotaryBase();
     if (const int turned = SizeOr("rope.dimension_count", head_dim_); turned != head_dim_) {
       if (architecture_ != "phi3" || turned > head_dim_) {
         Key("rope.dimension_count").Refuse("must be the keys' length");
@@ -98,6 +102,8 @@ class GgufConfigWriter {
         factor.Refuse("is set beside a tensor of rotary factors, which is not supported");
       }
       if (file_.has_data()) WriteRotaryFactors();
+    } else if (Key("rope.scaling.attn_factor").PositiveOr(1) != 1) {
+      Key("rope.scaling.attn_factor").Refuse("is set, but the tensors of LongRoPE are missing");
     } else if (name == "yarn") {
       WriteYarn(factor.Positive());
     } else if (name != "none" && name != "linear") {
@@ -105,6 +111,16 @@ class GgufConfigWriter {
     } else if (stretches) {
       config_["rope_scaling"] = {{"rope_type", "linear"}, {"factor", factor.Positive()}};
     }
+  }
+
+  // Early files leave the base out. For Llama 2 and Phi-3 that means 10,000, but no Qwen or Gemma 3
+  // has that base.
+  double RotaryBase() const {
+    const JsonNode base = Key("rope.freq_base");
+    if (base.missing() && architecture_ != "llama" && architecture_ != "phi3") {
+      base.Refuse("is missing; convert the model again with llama.cpp");
+    }
+    return base.PositiveOr(10000);
   }
 
   // Llama 3's scaling comes as a divisor for each frequency: LongRoPE, but at any length.
@@ -139,11 +155,14 @@ class GgufConfigWriter {
     scaling = {{"rope_type", "yarn"}, {"factor", factor}};
     for (const auto& [key, name] :
          {std::pair{"original_max_position_embeddings", "rope.scaling.original_context_length"},
-          {"attention_factor", "rope.scaling.yarn_attn_factor"},
           {"beta_fast", "rope.scaling.yarn_beta_fast"},
           {"beta_slow", "rope.scaling.yarn_beta_slow"}}) {
       if (Key(name).present()) scaling[key] = Key(name).Positive();
     }
+    // The converter puts either of two settings here: `attention_factor`, or `attn_factor`, which
+    // transformers ignores. The second is used to undo YaRN's gain, so it is the one below 1.
+    const JsonNode gain = Key("rope.scaling.yarn_attn_factor");
+    if (gain.present() && gain.Positive() >= 1) scaling["attention_factor"] = gain.Positive();
   }
 
   void WriteGemma() {

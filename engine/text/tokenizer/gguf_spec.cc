@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <string_view>
 #include <tuple>
 #include <utility>
 
 #include "engine/base/error.h"
 #include "engine/text/tokenizer/bpe_tables.h"
+#include "engine/text/tokenizer/byte_alphabet.h"
 #include "engine/text/tokenizer/json_document.h"
 #include "engine/text/tokenizer/split_patterns.h"
 #include "engine/text/tokenizer/unicode.h"
@@ -19,6 +21,14 @@ namespace {
 enum GgufTokenType { kNormalToken = 1, kUnknownToken, kControlToken, kUserToken, kUnusedToken };
 
 constexpr const char* kSentencePieceSpace = "▁";
+constexpr size_t kSentencePieceSpaceBytes = std::string_view(kSentencePieceSpace).size();
+
+constexpr std::string_view kTurnEndings[] = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>",
+                                             "<|eom_id|>",    "<|im_end|>",      "<|end|>",
+                                             "<end_of_turn>"};
+constexpr std::string_view kTurnBeginnings[] = {
+    "<|start_header_id|>", "<|end_header_id|>", "<|im_start|>", "<|system|>", "<|user|>",
+    "<|assistant|>",       "<start_of_turn>"};
 
 struct NamedSplitting {
   std::string_view name;
@@ -58,10 +68,38 @@ const NamedSplitting& FindSplitting(const std::string& name) {
                    "is \"" + name + "\", which is not supported (supported: " + served + ")");
 }
 
-// The file has no place for this flag, which Phi's tokenizers set on all that marks a turn.
-bool SwallowsFollowingSpace(const GgufVocabulary& vocabulary, const std::string& token) {
-  return vocabulary.architecture == "phi3" && token != "<unk>" && token != "<s>" &&
-         token != "<|endoftext|>" && token != "<|endofprompt|>";
+// Much-used files of Phi-3 and Gemma type these as ordinary tokens. Left so, they would end no
+// reply, and a message could spell them.
+bool MarksTurn(std::string_view token) {
+  return SpellsEndOfTurn(token) || std::find(std::begin(kTurnBeginnings), std::end(kTurnBeginnings),
+                                             token) != std::end(kTurnBeginnings);
+}
+
+// The file has no place for an added token's flags, so they are those of the family's tokenizer.
+AddedToken RestoreAddedToken(const GgufVocabulary& vocabulary, int32_t id, const std::string& token,
+                             bool special) {
+  AddedToken added{.id = id, .content = token, .special = special};
+  // The converter spells Gemma's runs of space marks as spaces; the normalizer turns them back.
+  added.normalized =
+      vocabulary.model == "llama" && !special && token.find(' ') != std::string::npos;
+  if (vocabulary.pre == "dbrx") {  // Phi-4, which is also published as a Llama.
+    added.lstrip = added.rstrip = token.starts_with("<|");
+  } else if (vocabulary.architecture == "phi3") {
+    added.rstrip = token != "<unk>" && token != "<s>" && token != "<|endoftext|>" &&
+                   token != "<|endofprompt|>";
+  }
+  return added;
+}
+
+// Some releases of Phi-4 name the ordinary token for U+FFFD as their unknown token. The converter
+// stores it decoded, but the merges need its byte-level spelling.
+void RespellUnknownToken(GgufVocabulary& vocabulary) {
+  constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
+  const std::optional<int32_t> id = vocabulary.unknown_id;
+  if (!id || vocabulary.tokens[*id] != kReplacement) return;
+  vocabulary.tokens[*id].clear();
+  AppendByteLevelSpelling(kReplacement, vocabulary.tokens[*id]);
+  if (*id < std::ssize(vocabulary.token_types)) vocabulary.token_types[*id] = kNormalToken;
 }
 
 // Padding is typed as unused or, in older files, as unknown. It loses its made-up spelling.
@@ -76,15 +114,13 @@ void SortOutTokens(GgufVocabulary& vocabulary, TokenizerSpec& spec) {
     const bool is_padding =
         is(kUnusedToken) || (is(kUnknownToken) && tokens[id].starts_with("[PAD"));
     const bool special = is(kControlToken) || (is(kUnknownToken) && !is_padding) ||
-                         id == vocabulary.bos_id || id == vocabulary.eos_id;
+                         id == vocabulary.bos_id || id == vocabulary.eos_id ||
+                         MarksTurn(tokens[id]);
     if (ValidUtf8Size(tokens[id]) != tokens[id].size()) {
       RefuseVocabulary("tokens", "is not UTF-8 at token " + std::to_string(id));
     }
     if (special || is(kUserToken)) {
-      spec.added_tokens.push_back({.id = id,
-                                   .content = tokens[id],
-                                   .special = special,
-                                   .rstrip = SwallowsFollowingSpace(vocabulary, tokens[id])});
+      spec.added_tokens.push_back(RestoreAddedToken(vocabulary, id, tokens[id], special));
     } else if (is_padding) {
       tokens[id].clear();
     }
@@ -94,16 +130,30 @@ void SortOutTokens(GgufVocabulary& vocabulary, TokenizerSpec& spec) {
   if (tokens.empty()) RefuseVocabulary("tokens", "is missing or empty");
 }
 
+// A file converted without a tokenizer.model gives every token one score. SentencePiece numbers
+// its tokens from the best score down, except that runs of spaces come last.
+std::vector<double> ScoresOrTheirOrder(const GgufVocabulary& vocabulary,
+                                       const std::vector<std::string>& tokens) {
+  std::vector<double> scores = vocabulary.scores;
+  if (scores.size() != vocabulary.token_types.size() ||
+      std::any_of(scores.begin(), scores.end(), [](double score) { return std::isnan(score); })) {
+    RefuseVocabulary("scores", "must have a number for each token");
+  }
+  if (std::count(scores.begin(), scores.end(), scores[0]) != std::ssize(scores)) return scores;
+  for (size_t id = 0; id < tokens.size(); ++id) {
+    std::string_view rest = tokens[id];
+    while (rest.starts_with(kSentencePieceSpace)) rest.remove_prefix(kSentencePieceSpaceBytes);
+    scores[id] = rest.empty() ? std::numeric_limits<double>::lowest() : -static_cast<double>(id);
+  }
+  return scores;
+}
+
 // SentencePiece joins whichever neighbours make the token of the best score. So every way to cut a
 // token in two is a merge. Ties go to the longer left part, as a scan from the left would have it.
 std::vector<BpeSpec::Merge> MergesFromScores(const GgufVocabulary& vocabulary,
                                              const std::vector<std::string>& tokens) {
   constexpr size_t kMaxPieceBytes = 512;  // Bounds the work, which is quadratic in it.
-  if (vocabulary.scores.size() != vocabulary.token_types.size() ||
-      std::any_of(vocabulary.scores.begin(), vocabulary.scores.end(),
-                  [](double score) { return std::isnan(score); })) {
-    RefuseVocabulary("scores", "must have a number for each token");
-  }
+  const std::vector<double> scores = ScoresOrTheirOrder(vocabulary, tokens);
   const SpellingIndex index(tokens);
   std::vector<std::tuple<double, size_t, size_t, size_t>> cuts;  // Score, both sizes, and the id.
   for (size_t id = 0; id < tokens.size(); ++id) {
@@ -115,7 +165,7 @@ std::vector<BpeSpec::Merge> MergesFromScores(const GgufVocabulary& vocabulary,
     for (size_t cut = 1; cut < token.size(); ++cut) {
       if (index.Find(token.substr(0, cut)) != kNoToken &&
           index.Find(token.substr(cut)) != kNoToken) {
-        cuts.emplace_back(vocabulary.scores[id], cut, token.size() - cut, id);
+        cuts.emplace_back(scores[id], cut, token.size() - cut, id);
       }
     }
   }
@@ -166,6 +216,11 @@ void DescribeByteLevel(std::vector<std::string> merges, const NamedSplitting& sp
 
 }  // namespace
 
+bool SpellsEndOfTurn(std::string_view token) {
+  return std::find(std::begin(kTurnEndings), std::end(kTurnEndings), token) !=
+         std::end(kTurnEndings);
+}
+
 TokenizerSpec MakeGgufTokenizerSpec(GgufVocabulary vocabulary) {
   if (vocabulary.model != "llama" && vocabulary.model != "gpt2") {
     RefuseVocabulary("model", "is \"" + vocabulary.model +
@@ -173,6 +228,7 @@ TokenizerSpec MakeGgufTokenizerSpec(GgufVocabulary vocabulary) {
   }
   CheckedTokenId(std::ssize(vocabulary.tokens));
   TokenizerSpec spec{.bos_id = vocabulary.bos_id, .eos_id = vocabulary.eos_id};
+  if (vocabulary.model == "gpt2") RespellUnknownToken(vocabulary);
   SortOutTokens(vocabulary, spec);
   bool adds_bos = true;
   if (vocabulary.model == "llama") {

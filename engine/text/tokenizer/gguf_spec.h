@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/text/tokenizer/spec.h"
@@ -26,6 +27,9 @@ struct GgufVocabulary {
   bool add_eos = false;
   bool add_space_prefix = true;
 };
+
+// GGUF keeps only one of a model's stop tokens, so its readers know the others by their spelling.
+bool SpellsEndOfTurn(std::string_view token);
 
 // Throws Error(kBadModel), naming the key that is broken or not supported.
 TokenizerSpec MakeGgufTokenizerSpec(GgufVocabulary vocabulary);
