@@ -9,6 +9,7 @@
 #include "engine/base/error.h"
 #include "engine/checkpoint/awq.h"
 #include "engine/checkpoint/compressed_tensors.h"
+#include "engine/checkpoint/gguf/blocks.h"
 #include "engine/checkpoint/gguf/configuration.h"
 #include "engine/checkpoint/gguf/layout.h"
 #include "engine/checkpoint/gptq.h"
@@ -79,9 +80,8 @@ bool TensorsAreEqual(const Tensor& a, const Tensor& b) {
 
 std::string DescribeWeightFormat(const WeightFormat& format) {
   if (format.quantized()) {
-    return fmt::format("int{} in groups of {}{}{}", format.bits, format.group_size,
-                       format.has_zeros ? " with zero points" : "",
-                       format.has_offsets ? " with offsets" : "");
+    return fmt::format("int{} in groups of {}{}", format.bits, format.group_size,
+                       format.has_zeros ? " with zero points" : "");
   }
   if (format.type == DType::kF32) return "fp32";
   return format.type == DType::kF16 ? "fp16" : "bf16";
@@ -102,6 +102,10 @@ Checkpoint::Checkpoint(const GgufFile& file, Quantization quantization)
   // These have become part of the configuration.
   for (const char* name : {kGgufRopeFactors, kGgufShortRopeFactors, kGgufLongRopeFactors}) {
     store_->MakeOptional(name);
+  }
+  for (const auto& [name, tensor] : file.tensors()) {
+    const WeightFormat& format = FindGgufType(tensor.dtype)->format;
+    if (format.quantized()) format_names_.emplace_back(format, tensor.dtype);
   }
 }
 
@@ -152,16 +156,25 @@ std::vector<float> Checkpoint::TakeVector(const std::string& tensor, int size) {
 
 std::string Checkpoint::Describe() const {
   const auto count = static_cast<double>(num_parameters_);
-  std::string text =
-      count >= 1e9 ? fmt::format("{:.1f}B", count / 1e9) : fmt::format("{:.3g}M", count / 1e6);
+  constexpr double kRoundsToBillion = 999.5e6;
+  std::string text = count >= kRoundsToBillion ? fmt::format("{:.1f}B", count / 1e9)
+                                               : fmt::format("{:.3g}M", count / 1e6);
   text += " parameters";
   for (size_t i = 0; i < linear_formats_.size(); ++i) {
-    text += (i == 0 ? ", " : " and ") + DescribeWeightFormat(linear_formats_[i]);
+    const bool is_last_of_several = i > 0 && i + 1 == linear_formats_.size();
+    text += (is_last_of_several ? " and " : ", ") + DescribeFormat(linear_formats_[i]);
   }
   if (linear_formats_ != std::vector{head_format_}) {
-    text += ", head " + DescribeWeightFormat(head_format_);
+    text += ", head " + DescribeFormat(head_format_);
   }
   return text;
+}
+
+std::string Checkpoint::DescribeFormat(const WeightFormat& format) const {
+  for (const auto& [named, name] : format_names_) {
+    if (named == format) return name;
+  }
+  return DescribeWeightFormat(format);
 }
 
 std::shared_ptr<const WeightSource> Checkpoint::TakeStored(const std::string& layer, int rows,
@@ -177,6 +190,12 @@ std::shared_ptr<const WeightSource> Checkpoint::TakeMatrix(const std::string& la
   const Quantization quantization =
       is_linear || quantization_ == Quantization::kNone ? quantization_ : Quantization::kInt8;
   if (store_) return Quantize(TakeStored(layer, rows, cols), quantization, layer);
+  // No files bound an outline's sizes, and its bytes must fit an int64_t.
+  constexpr int64_t kMaxOutlinedParameters = 100'000'000'000'000;
+  if (num_parameters_ > kMaxOutlinedParameters) {
+    throw Error(ErrorKind::kBadModel,
+                "the sizes in config.json come to more than 100 trillion parameters at " + layer);
+  }
   const WeightFormat format =
       layout_ && is_linear ? layout_->PromisedFormat(cols) : WeightFormat{.type = outline_type_};
   return Quantize(std::make_shared<OutlinedWeights>(layer, rows, cols, format), quantization,

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/checkpoint/json_node.h"
@@ -65,6 +66,7 @@ class Checkpoint {
   std::shared_ptr<const WeightSource> TakeStored(const std::string& layer, int rows, int cols);
   std::shared_ptr<const WeightSource> TakeMatrix(const std::string& layer, int rows, int cols,
                                                  bool is_linear);
+  std::string DescribeFormat(const WeightFormat& format) const;
 
   std::unique_ptr<PackedLayout> layout_;  // Null for a plain checkpoint.
   std::optional<TensorStore> store_;      // Nothing for an outline.
@@ -73,6 +75,7 @@ class Checkpoint {
   int64_t num_parameters_ = 0;
   std::vector<WeightFormat> linear_formats_;  // Each once, as they were met.
   WeightFormat head_format_;
+  std::vector<std::pair<WeightFormat, std::string>> format_names_;  // A GGUF file's own.
 };
 
 }  // namespace nibble

@@ -1,10 +1,12 @@
 // `nibble inspect`: says what a model is and what memory it needs, or why it cannot be served.
 #include <spdlog/fmt/fmt.h>
 
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <set>
 #include <string>
+#include <system_error>
 
 #include "engine/base/error.h"
 #include "engine/base/gguf_names.h"
@@ -68,9 +70,17 @@ int64_t CacheBytesPerToken(const Program& program) {
   return bytes;
 }
 
+std::filesystem::path LocateInspected(const InspectFlags& flags) {
+  const std::filesystem::path named = flags.model;
+  std::error_code ignored;
+  if (named.filename() == "config.json" && std::filesystem::is_regular_file(named, ignored)) {
+    return named.has_parent_path() ? named.parent_path() : ".";
+  }
+  return ResolveModelConfig(flags.model, flags.revision, HubOptions::FromEnvironment());
+}
+
 void Inspect(const InspectFlags& flags) {
-  const std::filesystem::path path =
-      ResolveModelConfig(flags.model, flags.revision, HubOptions::FromEnvironment());
+  const std::filesystem::path path = LocateInspected(flags);
   // A folder of the hub's cache may hold a download that broke off, which is no fault of the model.
   const bool whole = path == flags.model && (TensorStore::IsIn(path) || FindGgufModel(path));
   const Model model =
@@ -96,7 +106,7 @@ void AddInspectCommand(CLI::App& program) {
   const auto flags = std::make_shared<InspectFlags>();
   CLI::App& command =
       *program.add_subcommand("inspect", "Say what a model needs, and whether it can be served");
-  command.add_option("model", flags->model, "A folder, a GGUF file or a Hugging Face name")
+  command.add_option("model", flags->model, "A folder, its config.json, a GGUF file or a hub name")
       ->required();
   command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
   AddQuantizationFlag(command, flags->quantization);

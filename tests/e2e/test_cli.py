@@ -331,6 +331,16 @@ def test_inspect_foretells_what_serving_takes(model_dir, start_server, tmp_path)
     assert float(megabytes) / int(tokens) * 1000 == pytest.approx(23.04, rel=0.02)
 
 
+def test_inspect_takes_the_configuration_file_itself(tmp_path):
+    # Gemma 3 1B, which is just short of a billion parameters.
+    sizes = {"hidden_size": 1152, "intermediate_size": 6912, "vocab_size": 262144}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text"} | sizes | heads))
+    report = nibble("inspect", tmp_path / "config.json").stdout
+    assert "Gemma 3, 26 layers, 1.0B parameters" in report
+    assert report.endswith("its configuration alone\n")
+
+
 def test_inspect_fetches_only_the_configuration(hub):
     files = {
         "config.json": b'{"model_type": "llama", "torch_dtype": "float16"}',
@@ -350,6 +360,7 @@ def test_inspect_fetches_only_the_configuration(hub):
     [
         ({"model_type": "mamba"}, '"mamba", which is not supported'),
         ({"head_dim": 80}, "the head size is 80"),
+        ({"hidden_size": 1 << 24, "vocab_size": 1 << 24, "head_dim": 64}, "100 trillion"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 96}}, "of 96"),
     ],
 )

@@ -14,6 +14,7 @@ def test_inspect_reads_only_the_beginning_of_a_hub_file(hub, tmp_path):  # noqa:
     hub.push({"m-Q4_0.gguf": content + bytes(40 << 20)})
     *whole, verdict = nibble("inspect", FILE).stdout.splitlines()
     assert verdict.endswith("tensors, tokenizer and chat template")
+    assert all(name in whole[0] for name in ("Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K"))
     *alone, verdict = nibble("inspect", "owner/model:Q4_0", env=hub.env).stdout.splitlines()
     assert verdict.endswith("its headers alone")
     assert alone == whole
