@@ -27,6 +27,25 @@ bool WillPublish(std::span<const StepPart> parts, int page, const PageKey& key) 
   });
 }
 
+// A grammar has no dead ends, but a request can forbid its one way on, and a tokenizer can lack it.
+bool IsStuck(const Sequence& sequence) {
+  TokenMask mask = sequence.guide->mask();
+  for (const int32_t stop : sequence.request.stop_tokens) mask.words[stop / 32] &= ~MaskBit(stop);
+  return !mask.may_end &&
+         std::all_of(mask.words.begin(), mask.words.end(), [](uint32_t word) { return word == 0; });
+}
+
+Error WhyNoToken(const StepPart& part) {
+  if (part.needs_mask() && IsStuck(*part.sequence)) {
+    return {ErrorKind::kInvalidArgument,
+            "the constraint cannot be met: what must come next is among `stop_token_ids`, or is a "
+            "character that the model has no token for"};
+  }
+  return {ErrorKind::kInternal,
+          "no token could be chosen: the model's logits are not finite, or the request forbids "
+          "every token"};
+}
+
 }  // namespace
 
 Scheduler::Scheduler(SchedulerConfig config)
@@ -210,9 +229,7 @@ RequestEvent Scheduler::Accept(const StepPart& part, std::span<const SampleResul
       // On a GPU a NaN also reaches earlier rows of its chunk, whose pages others would reuse.
       cache_.Withdraw(sequence.pages);
       event.finish = FinishReason::kError;
-      event.error = Error(ErrorKind::kInternal,
-                          "no token could be chosen: the model's logits are not finite, or the "
-                          "request forbids every token");
+      event.error = WhyNoToken(part);
       break;
     }
     const int position = part.logits_begin + i + 1;

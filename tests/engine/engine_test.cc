@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <future>
+#include <numeric>
 #include <thread>
 
 #include "tests/engine/simulation.h"
@@ -192,6 +193,17 @@ TEST_P(EngineTest, AGrammarThatFailsEndsItsRequestAlone) {
   EXPECT_EQ(failed.tokens.size(), 3);
   EXPECT_EQ(sound.outcome.get().logprobs, RunAlone(MakeRequest(5, 100), windows_, 256).logprobs);
   EXPECT_EQ(RefusalOf(engine, {.prompt = {1}, .grammar = failing}), ErrorKind::kInvalidArgument);
+}
+
+TEST_P(EngineTest, StopTokensThatBlockTheGrammarAreTheRequestsFault) {
+  Request request = GuidedRequest(std::make_shared<FakeGrammar>());
+  request.stop_tokens.resize(kFakeVocab);
+  std::iota(request.stop_tokens.begin(), request.stop_tokens.end(), 0);
+  request.min_tokens = 0;
+  ASSERT_FALSE(FakeGrammar::MaskAfter({}).may_end);
+  const Outcome outcome = SubmitTo(Start(), request).outcome.get();
+  EXPECT_EQ(outcome.error.value().kind(), ErrorKind::kInvalidArgument);
+  EXPECT_TRUE(outcome.tokens.empty());
 }
 
 TEST_P(EngineTest, ADeviceFaultFailsEveryRequestForGood) {

@@ -45,7 +45,9 @@ int32_t Choose(FakeLogits logits, float temperature, float uniform) {
   for (int v = 0; v < kFakeVocab; ++v) {
     logits[v] += temperature * Noise(static_cast<uint64_t>(uniform * 0x1p24F), v);
   }
-  return static_cast<int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
+  const auto best =
+      static_cast<int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
+  return std::isfinite(logits[best]) ? best : kNoToken;
 }
 
 float Penalize(float logit, float penalty) { return logit > 0 ? logit / penalty : logit * penalty; }
