@@ -178,6 +178,26 @@ def test_big_limits_are_exact(driver):
         assert driver.accepted(schema_of(limited), texts) == texts[1:3]
 
 
+def test_no_number_is_too_large_for_a_double(driver):
+    finite = ["1e5", "1.5E+05", "-1e-007", "1e199", "9" * 20 + "e279"]
+    infinite = ["9" * 20 + "e289", "1e309"]
+    assert driver.accepted(schema_of(number()), finite + infinite) == finite
+
+
+def test_a_long_list_of_titled_constants(driver):
+    zones = {"oneOf": [{"const": f"zone {n}", "title": str(n)} for n in range(2000)]}
+    assert driver.accepted(schema_of(zones), ['"zone 1999"', '"zone 2000"']) == ['"zone 1999"']
+
+
+def test_a_repeated_schema_counts_once_and_keeps_its_place(driver):
+    one, two = (schema_of({"const": n, "description": "x" * 400_000}) for n in (1, 2))
+    orders = [["sequence", [one, two, last]] for last in (one, two)]
+    answers = driver.ask_all(orders, texts=["121", "122"])
+    assert [answer.get("accepted") for answer in answers] == [[True, False], [False, True]]
+    small = [["sequence", [schema_of({"const": n}) for n in (1, 2, last)]] for last in (1, 2)]
+    assert driver.ask_all(small, texts=["121", "122"]) == answers
+
+
 def test_ambiguous_recursion_can_be_followed_deeply(driver):
     texts = ["[" * 100 + "]" * closers for closers in (99, 100)]
     assert driver.accepted(schema_of(AMBIGUOUS), texts) == texts[1:]
@@ -262,6 +282,7 @@ REFUSED = [
     (array(True, uniqueItems=True), "`uniqueItems`"),
     ({"dependentRequired": {"a": ["b"]}}, "`dependentRequired`"),
     ({"oneOf": [integer(), number()]}, "`oneOf`"),
+    ({"oneOf": [{"const": 1}, {"enum": ["a", 1.0]}, {"const": 2}]}, "`oneOf`"),
     ({"minProperties": 2}, "`minProperties`"),
     ({"patternProperties": {"a": {}, "b": {}}}, "`patternProperties`"),
     (integer(multipleOf=100_003), "`multipleOf`"),

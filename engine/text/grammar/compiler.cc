@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <list>
+#include <map>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "engine/text/grammar/automaton.h"
@@ -85,26 +87,44 @@ class CompiledGrammar : public Grammar {
   mutable std::atomic<size_t> automaton_bytes_ = 0;
 };
 
-// Appends a text that only equal constraints have, and checks the limits on size.
-void AppendCacheKey(const Constraint& constraint, int depth, const std::string& outer_field,
-                    std::string& key) {
-  const std::string& field = constraint.field.empty() ? outer_field : constraint.field;
-  const auto refuse = [&](const std::string& problem) {
-    throw Error(ErrorKind::kInvalidArgument, "the constraint " + problem, field);
-  };
-  if (depth > kMaxNesting) refuse("nests more than " + std::to_string(kMaxNesting) + " levels");
-  if (key.size() + constraint.text.size() > kMaxConstraintBytes) {
-    refuse("is larger than " + std::to_string(kMaxConstraintBytes) + " bytes");
+// A text that only equal constraints have. Making it checks the limits on size.
+class CacheKey {
+ public:
+  explicit CacheKey(const Constraint& constraint) { Append(constraint, 0, {}); }
+
+  const std::string& text() const { return key_; }
+
+ private:
+  void Append(const Constraint& constraint, int depth, const std::string& outer_field) {
+    const std::string& field = constraint.field.empty() ? outer_field : constraint.field;
+    const auto refuse = [&](const std::string& problem) {
+      throw Error(ErrorKind::kInvalidArgument, "the constraint " + problem, field);
+    };
+    if (depth > kMaxNesting) refuse("nests more than " + std::to_string(kMaxNesting) + " levels");
+    std::string_view text = constraint.text;
+    int64_t schema_number = 0;
+    if (constraint.kind == Constraint::Kind::kSchema) {
+      const auto [entry, is_new] = schemas_.try_emplace(text, std::ssize(schemas_));
+      schema_number = entry->second;
+      if (!is_new) text = {};
+    }
+    if (key_.size() + text.size() > kMaxConstraintBytes) {
+      refuse("is larger than " + std::to_string(kMaxConstraintBytes) + " bytes");
+    }
+    for (const int64_t number : std::initializer_list<int64_t>{
+             static_cast<int>(constraint.kind), constraint.token, constraint.min_count,
+             constraint.max_count, constraint.may_end ? 1 : 0, constraint.lenient ? 1 : 0,
+             schema_number, std::ssize(constraint.parts), std::ssize(text)}) {
+      key_.append(number == 0 ? "" : std::to_string(number)).append(",");
+    }
+    key_ += text;
+    for (const Constraint& part : constraint.parts) Append(part, depth + 1, field);
   }
-  for (const int64_t number : std::initializer_list<int64_t>{
-           static_cast<int>(constraint.kind), constraint.token, constraint.min_count,
-           constraint.max_count, constraint.may_end ? 1 : 0, constraint.lenient ? 1 : 0,
-           std::ssize(constraint.parts), std::ssize(constraint.text)}) {
-    key.append(number == 0 ? "" : std::to_string(number)).append(",");
-  }
-  key += constraint.text;
-  for (const Constraint& part : constraint.parts) AppendCacheKey(part, depth + 1, field, key);
-}
+
+  std::string key_;
+  // A tool's schema stands wherever a call may, but is compiled once, and so counts once.
+  std::map<std::string_view, int64_t> schemas_;
+};
 
 class GrammarCache {
  public:
@@ -171,8 +191,7 @@ GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::Compile(const Constraint& constraint) const {
   State& state = *state_;
-  std::string key;
-  grammar::AppendCacheKey(constraint, 0, {}, key);
+  const std::string key = grammar::CacheKey(constraint).text();
   if (auto cached = state.cache.Use(key, nullptr)) return cached;
   std::call_once(state.vocabulary_made, [&] {
     state.vocabulary = std::make_shared<grammar::Vocabulary>(state.tokenizer, state.vocab_size);

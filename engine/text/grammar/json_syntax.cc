@@ -6,9 +6,11 @@ namespace {
 // Of a value that no schema describes.
 constexpr int kMaxFreeNesting = 32;
 
-// Digits are bounded, as white space is, so that a model cannot write them for ever.
+// Digits are bounded, as white space is, so that a model cannot write them for ever. So is the
+// exponent, so that no number is too large for a double.
 constexpr std::string_view kInteger = R"(0|-?[1-9]\d{0,19})";
-constexpr std::string_view kNumber = R"(-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?[0-2]?\d?\d)?)";
+constexpr std::string_view kNumber =
+    R"(-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?([01]?\d?\d|2[0-7]\d))?)";
 // With more than 15 whole digits, reading a fraction as a double could carry it past a bound.
 constexpr std::string_view kRuledNumber =
     R"((?!-0(\.0*)?$)-?((0|[1-9]\d{0,14})(\.\d{1,20})?|[1-9]\d{15,19}))";

@@ -142,7 +142,21 @@ class SchemaLowering {
     return terms_.AnyOf(choices);
   }
 
+  // The usual way to give each of many values a title, which is too long a list to try in pairs.
+  bool AreDistinctConstants(const std::vector<Description>& branches) {
+    const auto less = [](const SchemaJson* a, const SchemaJson* b) { return *a < *b; };
+    std::set<const SchemaJson*, decltype(less)> seen(less);
+    const auto is_new = [&](const SchemaJson* value) {
+      return value->is_primitive() && seen.insert(value).second;
+    };
+    return std::all_of(branches.begin(), branches.end(), [&](const Description& branch) {
+      const std::optional<SchemaNodes> values = reader_.Listed(branch);
+      return values && std::all_of(values->begin(), values->end(), is_new);
+    });
+  }
+
   void RequireSeparate(const std::vector<Description>& branches) {
+    if (AreDistinctConstants(branches)) return;
     Separator separator(reader_, terms_.budget());
     for (const Description& written : branches) {
       for (const Description& other : branches) {
@@ -252,7 +266,7 @@ class SchemaLowering {
     }
     std::vector<std::string> with_formats = patterns;
     for (const SchemaJson* format : reader_.All(value, "format")) {
-      if (auto pattern = PatternOfFormat(format->get<std::string>()))
+      if (auto pattern = PatternOfFormat(format->get_ref<const std::string&>()))
         with_formats.push_back(*pattern);
     }
     const TermId string = syntax_.String(with_formats, length);
