@@ -70,7 +70,9 @@ class Gate final : public Handler {
     try {
       service_.CheckKey(request.Header("authorization"));
     } catch (const Error&) {
-      service_.CheckKey(request.Header("x-api-key"));
+      const std::string_view other = request.Header("x-api-key");
+      if (other.empty()) throw;
+      service_.CheckKey(other);
     }
   }
 

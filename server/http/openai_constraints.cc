@@ -55,6 +55,9 @@ void ParseStructuredOutputs(const Field& field, OutputFormat& format) {
   for (const char* key : {"grammar", "structural_tag", "whitespace_pattern"}) {
     if (field[key]) field[key].Refuse("is not supported: use `json`, `regex` or `choice`");
   }
+  for (const char* key : {"disable_any_whitespace", "disable_additional_properties"}) {
+    if (field[key] && field[key].Bool()) field[key].Refuse("is not supported: leave it out");
+  }
   SetFormat(OutputFormat::Kind::kJsonSchema, field["json"], format);
   SetFormat(OutputFormat::Kind::kRegex, field["regex"], format);
   SetFormat(OutputFormat::Kind::kChoice, field["choice"], format);

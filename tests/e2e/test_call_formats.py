@@ -159,6 +159,19 @@ def test_a_history_from_another_service_suits_mistral(real, tmp_path):
     assert "Be brief.\n\nBe kind." in prompt
 
 
+def test_only_an_assistants_calls_are_split_into_turns(real, tmp_path):
+    calls = [{"id": id, "function": {"name": "get", "arguments": ""}} for id in "ab"]
+    messages = [
+        *START,
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "c", "content": "", "tool_calls": calls[:1]},
+        *({"role": "tool", "tool_call_id": id, "content": f"Result {id}"} for id in "ab"),
+    ]
+    with ScriptedServer(tmp_path, template_of(real, "Llama-3.2-3B-Instruct")) as server:
+        prompt = server.prompt(messages=messages, tools=TOOLS)
+    assert prompt.index("Result a") < prompt.index("Result b")
+
+
 def test_a_template_that_opens_the_tag_itself(real, tmp_path):
     with ScriptedServer(tmp_path, template_of(real, "DeepSeek-R1-Distill-Qwen-7B")) as server:
         server.say('Free text.\n</think>\n\n{"a": 1} and more')

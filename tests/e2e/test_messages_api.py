@@ -252,7 +252,8 @@ def test_keys_and_errors_in_anthropics_form(start_server):
         assert caught.value.request_id == caught.value.response.headers["x-request-id"]
         return caught.value.body["error"]
 
-    assert error_of({"api_key": "wrong"})["type"] == "authentication_error"
+    invalid = {"type": "authentication_error", "message": "the API key is not valid"}
+    assert error_of({"api_key": "wrong"}) == error_of({"auth_token": "wrong"}) == invalid
     for credentials in (
         {"api_key": "right"},
         {"auth_token": "right"},

@@ -345,3 +345,11 @@ def test_a_reply_may_run_up_to_the_context_but_a_prompt_not_past_it(ask):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(ask, options, param):
     assert ask.refuses(**options)["param"] == param
+
+
+@pytest.mark.parametrize("key", ["disable_any_whitespace", "disable_additional_properties"])
+def test_vllms_options_for_a_schema_are_not_dropped(ask, key):
+    options = {"messages": HELLO, "structured_outputs": {"json": CITY, key: True}}
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask.create(options, stream=False)
+    assert refusal.value.param == f"structured_outputs.{key}"

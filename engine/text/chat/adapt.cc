@@ -94,7 +94,7 @@ void SplitParallelCalls(ordered_json& messages) {
   for (size_t i = 0; i < messages.size(); ++i) {
     ordered_json turn = std::move(messages[i]);
     if (turn.is_null()) continue;  // A result that has already moved.
-    if (!turn.contains("tool_calls")) {
+    if (!HasRole(turn, "assistant") || !turn.contains("tool_calls")) {
       split.push_back(std::move(turn));
       continue;
     }
