@@ -58,6 +58,10 @@ void ParseStructuredOutputs(const Field& field, OutputFormat& format) {
   for (const char* key : {"disable_any_whitespace", "disable_additional_properties"}) {
     if (field[key] && field[key].Bool()) field[key].Refuse("is not supported: leave it out");
   }
+  // Else a misspelt key would leave the reply free.
+  if (field && !field["json"] && !field["regex"] && !field["choice"] && !field["json_object"]) {
+    field.Refuse("needs `json`, `regex`, `choice` or `json_object`");
+  }
   SetFormat(OutputFormat::Kind::kJsonSchema, field["json"], format);
   SetFormat(OutputFormat::Kind::kRegex, field["regex"], format);
   SetFormat(OutputFormat::Kind::kChoice, field["choice"], format);

@@ -106,6 +106,7 @@ def test_nulls_unknown_keys_and_neutral_values_are_accepted(server):
         (CHAT, {"tool_choice": "any"}, "tool_choice"),
         (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function.name"),
         (CHAT, {"parallel_tool_calls": 0}, "parallel_tool_calls"),
+        (CHAT, {"structured_outputs": {"regexp": "a+"}}, "structured_outputs"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
