@@ -13,7 +13,6 @@
 
 namespace nibble {
 namespace grammar {
-namespace {
 
 constexpr size_t kMaxCachedGrammars = 512;
 
@@ -170,7 +169,6 @@ class GrammarCache {
   std::list<Entry> entries_;  // The last used first.
 };
 
-}  // namespace
 }  // namespace grammar
 
 struct GrammarCompiler::State {
