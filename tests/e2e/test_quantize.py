@@ -78,6 +78,8 @@ def start(*arguments):
         stderr=subprocess.PIPE,
         text=True,
         env=clean_environment(),
+        # A shell starts a background job with SIGINT ignored, and the program would keep to that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
