@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from harness import MODEL_ALIAS, MODEL_NAME, PATIENCE_SECONDS
+from harness import MODEL_ALIAS, MODEL_NAME, PATIENCE_SECONDS, Server
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
@@ -79,12 +79,18 @@ def test_a_conversation_with_the_real_model(visit, server):
     assert len(send(page, "Hello")["messages"]) == 2
 
 
-def test_the_plots_follow_a_reply_and_stop_ends_it(visit, server):
+@pytest.fixture
+def slow_server(model_dir):
+    """Takes minutes to fill its context, so a reply without end is still running when stopped."""
+    with Server(model_dir, "--threads=1", "--no-speculation", "--kv-cache-tokens=8192") as server:
+        yield server
+
+
+def test_the_plots_follow_a_reply_and_stop_ends_it(visit, slow_server):
     def without_end(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
-    server.wait_until_idle()
-    aborted = server.metric("request_success_total", finished_reason="abort")
+    server = slow_server
     page = visit(server)
     expect(page.locator("#load")).to_have_text("0 running · 0 waiting")
     page.route("**/v1/chat/completions", without_end)
@@ -95,7 +101,7 @@ def test_the_plots_follow_a_reply_and_stop_ends_it(visit, server):
     page.get_by_role("button", name="Stop").click()
     expect(last_reply(page)).to_contain_text("stopped")
     server.wait_until_idle()
-    assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
+    assert server.metric("request_success_total", finished_reason="abort") == 1
 
 
 def test_model_text_stays_text_and_fits_a_phone(visit, scripted):
