@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -17,6 +18,7 @@ struct EngineOptions {
   int max_queued_requests = 1024;  // Beyond those that run.
   bool prefix_caching = true;
   bool speculation = true;
+  double slice_seconds = 0;  // What RunInSlices may add between two steps; 0 is the back end's.
 };
 
 // Cancels its request when told to or destroyed. It may outlive the request and the engine.
@@ -55,6 +57,11 @@ class Engine {
   // vocabulary), kContextOverflow, kOverloaded, or kUnavailable after a failure. The sink may be
   // called before this returns, and is let go after its last event.
   [[nodiscard]] RequestHandle Submit(Request request, std::shared_ptr<RequestSink> sink);
+
+  // Calls `slice` on the engine's thread, once between every two steps and on end while there are
+  // none, until it returns true. It is told how long it may take. Unlike the other methods this one
+  // waits; it throws what `slice` threw if that was an Error, or kUnavailable if the engine ends.
+  void RunInSlices(const std::function<bool(Backend& backend, double seconds)>& slice);
 
   EngineStats stats() const;
   const BackendInfo& info() const;  // Prompt and output together fit info().max_context.

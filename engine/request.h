@@ -16,6 +16,7 @@
 namespace nibble {
 
 class Grammar;
+struct ServedAdapter;
 
 // kernels/sampling.h defines the filters. The caller has checked the ranges.
 struct SamplingParams {
@@ -48,6 +49,7 @@ struct Request {
   // If set, only what it allows is generated. Stop tokens, of which there must be one, are allowed
   // where it may end; where it must end, they are allowed before min_tokens too.
   std::shared_ptr<const Grammar> grammar;
+  std::shared_ptr<const ServedAdapter> adapter;  // Null runs the base model.
 };
 
 enum class FinishReason {

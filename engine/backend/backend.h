@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "engine/backend/step_plan.h"
+#include "engine/backend/trainer.h"
+#include "engine/base/error.h"
 #include "engine/model/program.h"
 
 namespace nibble {
@@ -29,6 +31,10 @@ struct BackendOptions {
   double gpu_memory_utilization = 0.9;
   bool portable_kernels = false;  // Run the kernels that every GPU, or every CPU, has.
   std::string cpu_kernels;  // An instruction set, such as "avx2"; empty or "auto" is the best.
+  int max_adapters = 0;     // Slots: how many one step may use. 0 serves none, at no cost.
+  int max_adapter_rank = 16;
+  // If set, memory is kept from the KV cache for one Trainer at a time: this much, or at 0 a share.
+  std::optional<int64_t> training_bytes;
 };
 
 // Predicts a step's duration. Only its rough size matters: it bounds how long a prompt may hold up
@@ -56,6 +62,10 @@ struct BackendInfo {
   StepCost cost;
   // For one sequence in one step. With its own token that is 8 rows, which a GPU runs as one.
   int max_draft_tokens = 7;
+  int max_adapters = 0;
+  int max_adapter_rank = 0;
+  int64_t training_bytes = 0;
+  double training_slice_seconds = 0;  // What training should add, at most, between two steps.
 };
 
 // One thread calls Forward, Sample and Collect once each for every step, in that order, with one
@@ -73,6 +83,18 @@ class Backend {
   virtual std::span<const SampleResult> Collect() = 0;
   // Waits for the last Forward, and copies the vocab_size logits of its logit_rows[index].
   virtual void ReadLogits(int index, std::span<float> out) = 0;
+
+  // Fills a slot for the plans that follow; a step in flight keeps what the slot held. The adapter
+  // fits the program and info().max_adapter_rank.
+  virtual void LoadAdapter(int /*slot*/, const Adapter& /*adapter*/) {
+    throw Error(ErrorKind::kInternal, "this back end has no slot for an adapter");
+  }
+  // Throws Error(kInvalidArgument), with the bytes needed and reserved, if it does not fit. That
+  // leaves the back end as it was. The last trainer must have been destroyed.
+  virtual std::unique_ptr<Trainer> MakeTrainer(const TrainerState& /*state*/,
+                                               const TrainerOptions& /*options*/) {
+    throw Error(ErrorKind::kInvalidArgument, "no memory was reserved for training");
+  }
 };
 
 // Why no GPU can be used, or nothing when one can.

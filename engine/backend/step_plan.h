@@ -14,6 +14,8 @@ namespace nibble {
 constexpr int32_t PendingToken(int32_t row) { return -1 - row; }
 constexpr int32_t PendingRow(int32_t token) { return -1 - token; }
 
+constexpr int32_t kNoAdapter = -1;
+
 struct StepPlan {
   std::vector<int32_t> tokens;  // One a row: the chunks' tokens, end to end.
   // In row order, with the chunks of one row first.
@@ -22,6 +24,8 @@ struct StepPlan {
   // entries, so a chunk's first_table_entry serves for every group.
   std::vector<std::vector<int32_t>> page_tables;
   std::vector<int32_t> logit_rows;  // Ascending: the rows whose logits are wanted.
+  // By chunk: its adapter's slot, or kNoAdapter. Empty when no chunk has one.
+  std::vector<int32_t> adapters;
 };
 
 // How to sample from a step's logits: one row for each of StepPlan::logit_rows.
