@@ -21,6 +21,7 @@ struct HttpOptions {
 
   size_t max_header_bytes = size_t{32} << 10;
   size_t max_body_bytes = size_t{32} << 20;
+  size_t max_upload_bytes = size_t{256} << 20;  // The body of a route that takes a file.
   // For a request's headers, idle time before them included. It outlasts the 60 s for which load
   // balancers keep idle connections, so that they close first.
   std::chrono::milliseconds header_timeout = std::chrono::seconds(75);

@@ -7,6 +7,7 @@
 #include "server/http/routes.h"
 #include "server/http/wire/listener.h"
 #include "server/service/request_id.h"
+#include "server/service/worker_pool.h"
 
 namespace nibble {
 namespace http {
@@ -14,39 +15,42 @@ namespace http {
 // Decides who may call what, before any body is read, and hands the rest to the routes.
 class Gate final : public Handler {
  public:
-  Gate(Service& service, BrowserGuard guard) : service_(service), guard_(std::move(guard)) {}
+  Gate(Service& service, Tuner* tuner, BrowserGuard guard)
+      : service_(service), tuner_(tuner), guard_(std::move(guard)) {}
 
   std::optional<Response> Screen(const Request& request) const override {
     if (std::optional<Response> response = guard_.Screen(request)) return response;
-    const Route* route = FindRoute(request.path);
+    const RouteMatch match = FindRoute(request.method, request.path);
     try {
-      if (route == nullptr || route->needs_key) CheckKey(request);
+      if (match.route == nullptr || match.route->access != Access::kOpen) CheckKey(request);
     } catch (const Error& error) {
       return ErrorResponse(error, DialectOf(request));
     }
-    if (route == nullptr) {
+    if (match.allowed.empty()) {
       return Refuse(
           request, 404,
           "there is no route " + request.path +
               "; an OpenAI client's base URL must end in /v1, and an Anthropic client's must not");
     }
-    if (route->method == (request.method == "HEAD" ? "GET" : request.method)) return std::nullopt;
-    Response response = Refuse(request, 405, request.path + " takes " + std::string(route->method));
-    response.head.headers.emplace_back("Allow", route->method);
+    if (match.route != nullptr) return std::nullopt;
+    Response response = Refuse(request, 405, request.path + " takes " + match.allowed);
+    response.head.headers.emplace_back("Allow", match.allowed);
     return response;
   }
 
   std::unique_ptr<Responder> Start(Request request) const override {
-    const Route* route = FindRoute(request.path);
+    RouteMatch match = FindRoute(request.method, request.path);
+    const Thread thread = match.route->thread;
     const Dialect dialect = DialectOf(request);
-    if (route->method == "POST") {
-      return OnWorker(service_, dialect,
-                      [route, &service = service_, request = std::move(request)] {
-                        return route->answer(service, request);
-                      });
+    auto answer = [&service = service_, tuner = tuner_, disk = on_disk_, match = std::move(match),
+                   request = std::move(request)] {
+      return match.route->answer({service, tuner, request, match.argument, disk});
+    };
+    if (thread != Thread::kConnection) {
+      return OnWorker(thread == Thread::kDisk ? on_disk_ : on_worker_, dialect, std::move(answer));
     }
     try {
-      return route->answer(service_, request);
+      return answer();
     } catch (const Error& error) {
       return Immediately(ErrorResponse(error, dialect));
     }
@@ -77,7 +81,15 @@ class Gate final : public Handler {
   }
 
   Service& service_;
+  Tuner* const tuner_;
   const BrowserGuard guard_;
+  WorkerPool disk_threads_{/*num_threads=*/2, /*max_waiting=*/1024};
+  const Executor on_disk_ = [this](std::function<void()> task) {
+    disk_threads_.Post(std::move(task));
+  };
+  const Executor on_worker_ = [this](std::function<void()> task) {
+    service_.Post(std::move(task));
+  };
 };
 
 }  // namespace http
@@ -87,11 +99,11 @@ struct HttpServer::Parts {
   std::optional<http::Listener> listener;
 };
 
-HttpServer::HttpServer(Service& service, const HttpOptions& options)
+HttpServer::HttpServer(Service& service, const HttpOptions& options, Tuner* tuner)
     : parts_(std::make_unique<Parts>()) {
   http::Listener& listener = parts_->listener.emplace(options);
   listener.Serve(
-      parts_->gate.emplace(service, http::BrowserGuard(options, listener.is_loopback())));
+      parts_->gate.emplace(service, tuner, http::BrowserGuard(options, listener.is_loopback())));
 }
 
 HttpServer::~HttpServer() = default;

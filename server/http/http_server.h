@@ -8,11 +8,13 @@
 namespace nibble {
 
 class Service;
+class Tuner;
 
 class HttpServer {
  public:
   // Serves from now on. Throws Error(kUnavailable), naming the address, if it cannot listen.
-  HttpServer(Service& service, const HttpOptions& options);
+  // Without a tuner, which must outlive this, fine-tuning is off.
+  HttpServer(Service& service, const HttpOptions& options, Tuner* tuner = nullptr);
   // Closes every connection. To let streams finish, call Service::Drain first.
   ~HttpServer();
 

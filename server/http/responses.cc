@@ -106,8 +106,8 @@ class WorkerResponder final : public Responder {
  public:
   using Make = std::function<std::unique_ptr<Responder>()>;
 
-  WorkerResponder(Service& service, Dialect dialect, Make make)
-      : service_(service), dialect_(dialect), make_(std::move(make)) {}
+  WorkerResponder(Executor executor, Dialect dialect, Make make)
+      : executor_(std::move(executor)), dialect_(dialect), make_(std::move(make)) {}
 
   void Poll(Output& output, const Waker& wake) override {
     if (!slot_) Begin(wake);
@@ -129,15 +129,14 @@ class WorkerResponder final : public Responder {
   void Begin(const Waker& wake) {
     slot_ = std::make_shared<Slot>();
     try {
-      service_.Post(
-          [weak = std::weak_ptr(slot_), make = std::move(make_), dialect = dialect_, wake] {
-            const std::shared_ptr<Slot> slot = weak.lock();
-            if (!slot) return;
-            std::unique_ptr<Responder> result = MakeOrExplain(make, dialect);
-            const std::lock_guard lock(slot->mutex);
-            slot->result = std::move(result);
-            wake();
-          });
+      executor_([weak = std::weak_ptr(slot_), make = std::move(make_), dialect = dialect_, wake] {
+        const std::shared_ptr<Slot> slot = weak.lock();
+        if (!slot) return;
+        std::unique_ptr<Responder> result = MakeOrExplain(make, dialect);
+        const std::lock_guard lock(slot->mutex);
+        slot->result = std::move(result);
+        wake();
+      });
     } catch (const Error& error) {
       result_ = Immediately(ErrorResponse(error, dialect_));
     }
@@ -153,7 +152,7 @@ class WorkerResponder final : public Responder {
     }
   }
 
-  Service& service_;
+  const Executor executor_;
   const Dialect dialect_;
   Make make_;
   std::shared_ptr<Slot> slot_;
@@ -188,9 +187,9 @@ std::unique_ptr<Responder> Immediately(Response response) {
   return std::make_unique<FixedResponder>(std::move(response));
 }
 
-std::unique_ptr<Responder> OnWorker(Service& service, Dialect dialect,
+std::unique_ptr<Responder> OnWorker(Executor executor, Dialect dialect,
                                     std::function<std::unique_ptr<Responder>()> make) {
-  return std::make_unique<WorkerResponder>(service, dialect, std::move(make));
+  return std::make_unique<WorkerResponder>(std::move(executor), dialect, std::move(make));
 }
 
 }  // namespace nibble::http

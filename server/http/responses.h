@@ -27,9 +27,12 @@ Response ErrorResponse(int status, std::string_view message, Dialect dialect);
 
 std::unique_ptr<Responder> Immediately(Response response);
 
-// Calls `make` on the service's worker pool, unless the client has left by then, and answers as its
-// result does, or with what it throws.
-std::unique_ptr<Responder> OnWorker(Service& service, Dialect dialect,
+// Runs a task on another thread, or throws Error(kOverloaded).
+using Executor = std::function<void(std::function<void()> task)>;
+
+// Has `executor` call `make`, unless the client has left by then, and answers as its result does,
+// or with what it throws.
+std::unique_ptr<Responder> OnWorker(Executor executor, Dialect dialect,
                                     std::function<std::unique_ptr<Responder>()> make);
 
 }  // namespace nibble::http

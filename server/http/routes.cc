@@ -1,6 +1,5 @@
 #include "server/http/routes.h"
 
-#include <charconv>
 #include <iterator>
 #include <string>
 #include <utility>
@@ -13,60 +12,57 @@
 #include "server/http/json_text.h"
 #include "server/http/openai_reply.h"
 #include "server/http/openai_request.h"
-#include "server/http/responses.h"
+#include "server/http/url.h"
 
 namespace nibble::http {
 namespace {
 
-constexpr std::string_view kModelPath = "/v1/models/";
-constexpr std::string_view kAssetPath = "/assets/";
-
 template <Api kApi>
-std::unique_ptr<Responder> AnswerGenerate(Service& service, const Request& request) {
-  const GenerateCall call = ParseGenerateCall(kApi, request.body);
-  return RespondWith(service.Generate(call.request), call.style, service);
+std::unique_ptr<Responder> AnswerGenerate(const Call& call) {
+  const GenerateCall asked = ParseGenerateCall(kApi, call.request.body);
+  return RespondWith(call.service.Generate(asked.request), asked.style, call.service);
 }
 
-std::unique_ptr<Responder> AnswerResponses(Service& service, const Request& request) {
-  ResponsesCall call = ParseResponsesCall(request.body);
-  return RespondInBlocks(service.Generate(call.request), MakeResponsesWriter(std::move(call.style)),
-                         call.stream);
+std::unique_ptr<Responder> AnswerResponses(const Call& call) {
+  ResponsesCall asked = ParseResponsesCall(call.request.body);
+  return RespondInBlocks(call.service.Generate(asked.request),
+                         MakeResponsesWriter(std::move(asked.style)), asked.stream);
 }
 
-std::unique_ptr<Responder> AnswerMessages(Service& service, const Request& request) {
-  const MessagesCall call = ParseMessagesCall(request.body);
-  return RespondInBlocks(service.Generate(call.request),
-                         MakeMessagesWriter(call.request.max_tokens.value_or(0)), call.stream);
+std::unique_ptr<Responder> AnswerMessages(const Call& call) {
+  const MessagesCall asked = ParseMessagesCall(call.request.body);
+  return RespondInBlocks(call.service.Generate(asked.request),
+                         MakeMessagesWriter(asked.request.max_tokens.value_or(0)), asked.stream);
 }
 
-std::unique_ptr<Responder> AnswerCountTokens(Service& service, const Request& request) {
-  const CountTokensCall call = ParseCountTokensCall(request.body);
-  service.ResolveModel(call.model);
+std::unique_ptr<Responder> AnswerCountTokens(const Call& call) {
+  const CountTokensCall asked = ParseCountTokensCall(call.request.body);
+  call.service.ResolveModel(asked.model);
   std::string body;
   JsonText(body)
       .Raw(R"({"input_tokens":)")
-      .Integer(std::ssize(service.Tokenize(call.prompt)))
+      .Integer(std::ssize(call.service.Tokenize(asked.prompt)))
       .Raw("}");
   return Immediately(JsonResponse(std::move(body)));
 }
 
-std::unique_ptr<Responder> AnswerTokenize(Service& service, const Request& request) {
-  const TokenizeCall call = ParseTokenizeCall(request.body);
-  service.ResolveModel(call.model);
-  const std::vector<int32_t> tokens = service.Tokenize(call.prompt);
+std::unique_ptr<Responder> AnswerTokenize(const Call& call) {
+  const TokenizeCall asked = ParseTokenizeCall(call.request.body);
+  call.service.ResolveModel(asked.model);
+  const std::vector<int32_t> tokens = call.service.Tokenize(asked.prompt);
   std::string body;
   JsonText json(body);
   json.Raw(R"({"count":)").Integer(std::ssize(tokens));
-  json.Raw(R"(,"max_model_len":)").Integer(service.model().max_model_len);
+  json.Raw(R"(,"max_model_len":)").Integer(call.service.model().max_model_len);
   json.Raw(R"(,"tokens":)").Array(tokens, [&json](int32_t token) { json.Integer(token); }).Raw("}");
   return Immediately(JsonResponse(std::move(body)));
 }
 
-std::unique_ptr<Responder> AnswerDetokenize(Service& service, const Request& request) {
-  const DetokenizeCall call = ParseDetokenizeCall(request.body);
-  service.ResolveModel(call.model);
+std::unique_ptr<Responder> AnswerDetokenize(const Call& call) {
+  const DetokenizeCall asked = ParseDetokenizeCall(call.request.body);
+  call.service.ResolveModel(asked.model);
   std::string body;
-  JsonText(body).Raw(R"({"prompt":)").String(service.Detokenize(call.tokens)).Raw("}");
+  JsonText(body).Raw(R"({"prompt":)").String(call.service.Detokenize(asked.tokens)).Raw("}");
   return Immediately(JsonResponse(std::move(body)));
 }
 
@@ -75,8 +71,8 @@ void WriteModel(const std::string& name, const ModelInfo& model, JsonText& json)
   json.Raw(R"(,"owned_by":"nibble","max_model_len":)").Integer(model.max_model_len).Raw("}");
 }
 
-std::unique_ptr<Responder> AnswerModels(Service& service, const Request&) {
-  const ModelInfo& model = service.model();
+std::unique_ptr<Responder> AnswerModels(const Call& call) {
+  const ModelInfo& model = call.service.model();
   std::string body;
   JsonText json(body);
   json.Raw(R"({"object":"list","has_more":false,"data":)");
@@ -84,25 +80,10 @@ std::unique_ptr<Responder> AnswerModels(Service& service, const Request&) {
   return Immediately(JsonResponse(std::move(body)));
 }
 
-// Clients differ on whether the slash in a model's name is escaped.
-std::string PercentDecode(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    unsigned char byte = 0;
-    const char* digits = text.data() + i + 1;
-    const bool escaped = text[i] == '%' && i + 2 < text.size() &&
-                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += escaped ? static_cast<char>(byte) : text[i];
-    if (escaped) i += 2;
-  }
-  return decoded;
-}
-
-std::unique_ptr<Responder> AnswerModel(Service& service, const Request& request) {
-  const std::string name = PercentDecode(request.path.substr(kModelPath.size()));
+std::unique_ptr<Responder> AnswerModel(const Call& call) {
   std::string body;
   JsonText json(body);
-  WriteModel(service.ResolveModel(name), service.model(), json);
+  WriteModel(call.service.ResolveModel(call.argument), call.service.model(), json);
   return Immediately(JsonResponse(std::move(body)));
 }
 
@@ -111,28 +92,28 @@ std::unique_ptr<Responder> AnswerProbe(const std::optional<std::string>& trouble
   return Immediately(JsonResponse(R"({"status":"ok"})"));
 }
 
-std::unique_ptr<Responder> AnswerHealth(Service& service, const Request&) {
-  return AnswerProbe(service.WhyNotAlive());
+std::unique_ptr<Responder> AnswerHealth(const Call& call) {
+  return AnswerProbe(call.service.WhyNotAlive());
 }
 
-std::unique_ptr<Responder> AnswerReady(Service& service, const Request&) {
-  return AnswerProbe(service.WhyNotReady());
+std::unique_ptr<Responder> AnswerReady(const Call& call) {
+  return AnswerProbe(call.service.WhyNotReady());
 }
 
-std::unique_ptr<Responder> AnswerMetrics(Service& service, const Request&) {
+std::unique_ptr<Responder> AnswerMetrics(const Call& call) {
   return Immediately({{.headers = {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}}},
-                      service.MetricsText()});
+                      call.service.MetricsText()});
 }
 
-std::unique_ptr<Responder> AnswerPage(Service&, const Request&) {
+std::unique_ptr<Responder> AnswerPage(const Call&) {
   return Immediately(AssetResponse("index.html"));
 }
 
-std::unique_ptr<Responder> AnswerAsset(Service&, const Request& request) {
-  return Immediately(AssetResponse(request.path.substr(kAssetPath.size())));
+std::unique_ptr<Responder> AnswerAsset(const Call& call) {
+  return Immediately(AssetResponse(call.argument));
 }
 
-std::unique_ptr<Responder> AnswerOpenApi(Service&, const Request&) {
+std::unique_ptr<Responder> AnswerOpenApi(const Call&) {
   return Immediately(AssetResponse("openapi.json"));
 }
 
@@ -144,27 +125,39 @@ constexpr Route kRoutes[] = {
     {"POST", "/v1/messages/count_tokens", AnswerCountTokens},
     {"POST", "/tokenize", AnswerTokenize},
     {"POST", "/detokenize", AnswerDetokenize},
-    {"GET", "/v1/models", AnswerModels},
-    {"GET", "/v1/models/{model}", AnswerModel},
+    {"GET", "/v1/models", AnswerModels, Access::kKey, Thread::kConnection},
+    {"GET", "/v1/models/{model}", AnswerModel, Access::kKey, Thread::kConnection},
     // Orchestrators and routers send no key.
-    {"GET", "/health", AnswerHealth, /*needs_key=*/false},
-    {"GET", "/ready", AnswerReady, /*needs_key=*/false},
-    {"GET", "/metrics", AnswerMetrics, /*needs_key=*/false},
+    {"GET", "/health", AnswerHealth, Access::kOpen, Thread::kConnection},
+    {"GET", "/ready", AnswerReady, Access::kOpen, Thread::kConnection},
+    {"GET", "/metrics", AnswerMetrics, Access::kOpen, Thread::kConnection},
     // These are the same on every server, and the page is where a person enters the key.
-    {"GET", "/", AnswerPage, /*needs_key=*/false},
-    {"GET", "/assets/{file}", AnswerAsset, /*needs_key=*/false},
-    {"GET", "/openapi.json", AnswerOpenApi, /*needs_key=*/false},
+    {"GET", "/", AnswerPage, Access::kOpen, Thread::kConnection},
+    {"GET", "/assets/{file}", AnswerAsset, Access::kOpen, Thread::kConnection},
+    {"GET", "/openapi.json", AnswerOpenApi, Access::kOpen, Thread::kConnection},
 };
 
 }  // namespace
 
-const Route* FindRoute(std::string_view path) {
+std::span<const Route> Routes() { return kRoutes; }
+
+RouteMatch FindRoute(std::string_view method, std::string_view path) {
+  if (method == "HEAD") method = "GET";
+  RouteMatch match;
+  std::string_view pattern;
   for (const Route& route : kRoutes) {
-    const std::string_view stem = route.path.substr(0, route.path.find('{'));
-    const bool is_below = path.size() > stem.size() && path.starts_with(stem);
-    if (route.path.ends_with('}') ? is_below : path == route.path) return &route;
+    if (pattern.empty()) {
+      const std::optional<std::string_view> argument = MatchPath(route.path, path);
+      if (!argument) continue;
+      pattern = route.path;
+      // Clients differ on whether the slash in a model's name is escaped.
+      match.argument = PercentDecode(*argument);
+    }
+    if (route.path != pattern) continue;
+    match.allowed.append(match.allowed.empty() ? "" : ", ").append(route.method);
+    if (route.method == method) match.route = &route;
   }
-  return nullptr;
+  return match;
 }
 
 }  // namespace nibble::http

@@ -42,7 +42,7 @@ def test_the_description_is_valid(server):
 def test_it_lists_the_route_table():
     table = (REPOSITORY / "server/http/routes.cc").read_text()
     routes = re.findall(r'\{"([A-Z]+)", "(/[^"]*)",([^}]*)\}', table)
-    assert {(method.lower(), path, "false" in rest) for method, path, rest in routes} == {
+    assert {(method.lower(), path, "kOpen" in rest) for method, path, rest in routes} == {
         (method, path, operation.get("security") == [])
         for path, (method, operation) in OPERATIONS.items()
     }

@@ -31,6 +31,7 @@ void CopyHead(const Parser::value_type& message, Request& request) {
   const std::string target(message.target());
   request.method = std::string(message.method_string());
   request.path = target.substr(0, target.find('?'));
+  if (request.path.size() < target.size()) request.query = target.substr(request.path.size() + 1);
   for (const auto& field : message) {
     std::string name(field.name_string());
     for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -162,7 +163,8 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
   while (stream_.socket().is_open()) {
     responder.Poll(output, wake);
     if (output.head) {
-      QueueHead(*output.head, output.done ? std::optional(output.body.size()) : std::nullopt);
+      QueueHead(*output.head,
+                output.done ? std::optional(output.body.size()) : output.head->content_length);
       keep_alive = output.head->keep_alive;
       output.head.reset();
     }

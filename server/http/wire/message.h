@@ -18,6 +18,7 @@ struct Request {
   std::string path;  // Without the query.
   Headers headers;   // Names in lower case.
   std::string body;
+  std::string query;  // What follows the "?", as it was sent.
 
   // Empty when absent.
   std::string_view Header(std::string_view name) const {
@@ -32,6 +33,7 @@ struct ResponseHead {
   int status = 200;
   Headers headers;
   std::string_view keep_alive;  // A constant to send whenever a streamed body has been silent.
+  std::optional<size_t> content_length;  // Of a streamed body, if it is known.
 };
 
 struct Response {
