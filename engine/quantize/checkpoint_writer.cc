@@ -10,8 +10,8 @@
 
 #include "engine/base/files.h"
 #include "engine/checkpoint/quantize.h"
+#include "engine/checkpoint/staged_folder.h"
 #include "engine/checkpoint/tensor_store.h"
-#include "engine/quantize/staged_folder.h"
 
 namespace nibble::quantize {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "engine/checkpoint/safetensors.h"
+#include "engine/checkpoint/safetensors_writer.h"
 #include "engine/model/program.h"
 #include "engine/quantize/rounding.h"
-#include "engine/quantize/safetensors_writer.h"
 
 namespace nibble::quantize {
 

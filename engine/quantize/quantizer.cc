@@ -7,9 +7,9 @@
 
 #include "engine/backend/cpu/host_limits.h"
 #include "engine/backend/cpu/lowering.h"
+#include "engine/checkpoint/staged_folder.h"
 #include "engine/quantize/calibration.h"
 #include "engine/quantize/checkpoint_writer.h"
-#include "engine/quantize/staged_folder.h"
 
 namespace nibble {
 namespace quantize {
@@ -154,7 +154,7 @@ void QuantizeModel(const std::filesystem::path& source, const Program& program,
   cpu::ThreadPool pool(options.threads > 0 ? options.threads : cpu::UsableThreads());
   const quantize::Workers workers = {{*cpu::SupportedKernels().front(), pool}, options.stop};
 
-  quantize::StagedFolder folder(destination);
+  StagedFolder folder(destination);
   quantize::CheckpointWriter writer(source, program, format, folder.path());
   writer.CopyRest(workers);
   quantize::WriteLayers(workers, program, format, options, writer);

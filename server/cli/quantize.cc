@@ -13,9 +13,9 @@
 
 #include "engine/base/error.h"
 #include "engine/checkpoint/hub/hub.h"
+#include "engine/checkpoint/staged_folder.h"
 #include "engine/model/open_model.h"
 #include "engine/quantize/quantizer.h"
-#include "engine/quantize/staged_folder.h"
 #include "server/cli/commands.h"
 #include "server/cli/fetch_model.h"
 #include "server/cli/format_bytes.h"
@@ -84,7 +84,7 @@ std::vector<TokenWindow> ChooseCalibration(const OpenedModel& opened, const std:
 }
 
 void WriteQuantized(const QuantizeFlags& flags) {
-  quantize::StagedFolder::CheckFree(flags.output);
+  StagedFolder::CheckFree(flags.output);
   const std::string text = flags.calibration_file ? ReadUserText(*flags.calibration_file) : "";
   const std::filesystem::path source = FetchQuantizable(flags);
   const OpenedModel opened = OpenModel(source, {.served_context = kCalibrationContext});

@@ -6,10 +6,10 @@
 #include <numeric>
 
 #include "engine/base/files.h"
+#include "engine/checkpoint/staged_folder.h"
 #include "engine/evaluate/perplexity.h"
 #include "engine/quantize/calibration.h"
 #include "engine/quantize/rounding.h"
-#include "engine/quantize/staged_folder.h"
 #include "tests/checkpoint/refusal.h"
 #include "tests/parity/harness.h"
 #include "tests/parity/seeded_checkpoint.h"

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-namespace nibble::quantize {
+namespace nibble {
 
 // Failures throw Error and name the folder.
 class StagedFolder {
@@ -32,4 +32,4 @@ class StagedFolder {
 // Throws Error(kUnavailable): "cannot write <path>: <what the errno value means>".
 [[noreturn]] void RefuseWrite(const std::filesystem::path& path, int cause);
 
-}  // namespace nibble::quantize
+}  // namespace nibble

@@ -1,4 +1,4 @@
-#include "engine/quantize/safetensors_writer.h"
+#include "engine/checkpoint/safetensors_writer.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -11,9 +11,9 @@
 #include <utility>
 
 #include "engine/base/error.h"
-#include "engine/quantize/staged_folder.h"
+#include "engine/checkpoint/staged_folder.h"
 
-namespace nibble::quantize {
+namespace nibble {
 
 SafetensorsWriter::SafetensorsWriter(std::filesystem::path path, std::vector<PlannedTensor> tensors)
     : path_(std::move(path)) {
@@ -78,4 +78,4 @@ void SafetensorsWriter::WriteAt(size_t offset, std::span<const std::byte> bytes)
   }
 }
 
-}  // namespace nibble::quantize
+}  // namespace nibble

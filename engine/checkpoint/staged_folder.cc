@@ -1,4 +1,4 @@
-#include "engine/quantize/staged_folder.h"
+#include "engine/checkpoint/staged_folder.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -11,7 +11,7 @@
 
 #include "engine/base/error.h"
 
-namespace nibble::quantize {
+namespace nibble {
 namespace {
 
 namespace fs = std::filesystem;
@@ -96,4 +96,4 @@ void StagedFolder::Publish() {
   }
 }
 
-}  // namespace nibble::quantize
+}  // namespace nibble

@@ -10,7 +10,7 @@
 
 #include "engine/checkpoint/safetensors.h"
 
-namespace nibble::quantize {
+namespace nibble {
 
 struct PlannedTensor {
   std::string name;
@@ -52,4 +52,4 @@ class SafetensorsWriter {
   std::map<std::string, Room> rooms_;  // Counted from `data_offset_`.
 };
 
-}  // namespace nibble::quantize
+}  // namespace nibble
