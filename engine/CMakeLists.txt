@@ -16,6 +16,7 @@ nibble_library(engine_chat FOLDERS text/chat text/jinja USES engine_base PkgConf
 nibble_library(engine_grammar FOLDERS text/grammar USES engine_tokenizer)
 nibble_library(engine_model FOLDERS model USES engine_checkpoint engine_tokenizer engine_chat)
 nibble_library(engine_core FOLDERS . cache scheduler USES engine_base OpenSSL::Crypto)
+nibble_library(engine_adapters FOLDERS adapters training USES engine_core engine_model)
 
 nibble_library(backend_cpu FOLDERS backend/cpu USES engine_base kernels_cpu)
 nibble_library(engine_backend FOLDERS backend USES backend_cpu)

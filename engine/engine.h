@@ -54,13 +54,15 @@ class Engine {
   ~Engine();
 
   // Throws, and then never calls the sink: kInvalidArgument (an empty prompt, a token outside the
-  // vocabulary), kContextOverflow, kOverloaded, or kUnavailable after a failure. The sink may be
-  // called before this returns, and is let go after its last event.
+  // vocabulary, an adapter that no slot can hold), kContextOverflow, kOverloaded, or kUnavailable
+  // after a failure. The sink may be called before this returns, and is let go after its last
+  // event.
   [[nodiscard]] RequestHandle Submit(Request request, std::shared_ptr<RequestSink> sink);
 
   // Calls `slice` on the engine's thread, once between every two steps and on end while there are
   // none, until it returns true. It is told how long it may take. Unlike the other methods this one
   // waits; it throws what `slice` threw if that was an Error, or kUnavailable if the engine ends.
+  // Any other exception is a fault of the back end, which ends the engine. Callers take turns.
   void RunInSlices(const std::function<bool(Backend& backend, double seconds)>& slice);
 
   EngineStats stats() const;

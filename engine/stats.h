@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace nibble {
 
@@ -24,10 +25,14 @@ struct EngineCounters {
 struct EngineStats {
   int num_running = 0;
   int num_waiting = 0;
+  int num_sliced_tasks = 0;  // Calls of RunInSlices that have not returned.
+  // The names of the adapters that running and waiting requests use: sorted, and each once.
+  std::vector<std::string> running_adapters;
+  std::vector<std::string> waiting_adapters;
   double kv_usage = 0;  // From 0 to 1: the share of pages that requests hold, in the fullest group.
   EngineCounters counters;
-  // When a step last ended or an idle engine was given work. The engine is wedged if this grows
-  // old while requests run or wait.
+  // When a step or a slice last ended, or an idle engine was given work. The engine is wedged if
+  // this grows old while there are requests or sliced tasks.
   std::chrono::steady_clock::time_point last_progress;
   std::optional<std::string> failure;  // The back end's fault, after which nothing more is served.
 };

@@ -7,7 +7,7 @@ nibble_layer(server engine_layer)
 
 nibble_library(server_metrics FOLDERS metrics USES server_layer PkgConfig::PROMETHEUS)
 nibble_library(server_service FOLDERS service
-  USES server_metrics engine_core engine_tokenizer engine_chat engine_grammar OpenSSL::Crypto)
+  USES server_metrics engine_adapters engine_grammar OpenSSL::Crypto)
 # Beast is slow to compile, so it has a library of its own that the routes do not depend on.
 nibble_library(server_wire FOLDERS http/wire USES server_layer Boost::headers Threads::Threads)
 set_target_properties(server_wire PROPERTIES UNITY_BUILD ON)

@@ -7,7 +7,6 @@
 #include "engine/base/error.h"
 
 namespace nibble {
-namespace {
 
 PageKey ChainKey(const PageKey& parent, std::span<const std::byte> bytes) {
   // Fetched once: looking the algorithm up costs more than hashing a page.
@@ -24,11 +23,9 @@ PageKey ChainKey(const PageKey& parent, std::span<const std::byte> bytes) {
   return key;
 }
 
-}  // namespace
-
-// No page has the parent zero, so no salt can stand in for a prefix.
-PrefixKeys::PrefixKeys(std::string_view salt, int page_size)
-    : page_size_(page_size), root_(ChainKey({}, std::as_bytes(std::span(salt)))) {}
+// No page has the parent zero or an adapter's digest, so no salt can stand in for a prefix.
+PrefixKeys::PrefixKeys(std::string_view salt, const PageKey& adapter, int page_size)
+    : page_size_(page_size), root_(ChainKey(adapter, std::as_bytes(std::span(salt)))) {}
 
 void PrefixKeys::Extend(std::span<const int32_t> tokens) {
   while ((keys_.size() + 1) * page_size_ <= tokens.size()) {

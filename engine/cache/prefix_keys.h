@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -16,9 +17,13 @@ struct PageKeyHash {
   size_t operator()(const PageKey& key) const noexcept { return key[0]; }
 };
 
+// The SHA-256 of `parent` followed by `bytes`.
+PageKey ChainKey(const PageKey& parent, std::span<const std::byte> bytes);
+
 class PrefixKeys {
  public:
-  PrefixKeys(std::string_view salt, int page_size);
+  // `adapter` is the digest of the adapter that computes the pages, or zero for none.
+  PrefixKeys(std::string_view salt, const PageKey& adapter, int page_size);
 
   // Adds keys for the pages that `tokens` has filled since the last call.
   void Extend(std::span<const int32_t> tokens);

@@ -1,8 +1,11 @@
 // A LoRA adapter as plain values, and the places in a program where one applies.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/model/program.h"
@@ -53,5 +56,23 @@ struct Adapter {
   std::vector<LoraPair> pairs;  // One for each of LoraSites.
   std::vector<float> values;    // Every A and B, without gaps.
 };
+
+// An adapter of zeros with these ranks and scales. Each site's A is followed by its B.
+inline Adapter LayOutAdapter(std::span<const LoraSite> sites, std::vector<LoraPair> pairs) {
+  size_t size = 0;
+  for (size_t i = 0; i < sites.size(); ++i) {
+    LoraPair& pair = pairs[i];
+    pair.a = size;
+    pair.b = pair.a + static_cast<size_t>(pair.rank) * sites[i].cols;
+    size = pair.b + static_cast<size_t>(pair.rank) * sites[i].rows;
+  }
+  return {std::move(pairs), std::vector<float>(size)};
+}
+
+inline int LargestRank(const Adapter& adapter) {
+  int rank = 0;
+  for (const LoraPair& pair : adapter.pairs) rank = std::max(rank, pair.rank);
+  return rank;
+}
 
 }  // namespace nibble

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "engine/served_adapter.h"
+
 namespace nibble {
 
 Sequence::Sequence(Request from, const SchedulerConfig& config)
@@ -12,7 +14,8 @@ Sequence::Sequence(Request from, const SchedulerConfig& config)
       next_logits(request.num_prompt_top_logprobs >= 0 ? 0 : prompt_length() - 1),
       sampler(request) {
   if (config.prefix_caching) {
-    prefix.emplace(request.cache_salt, config.backend.page_size).Extend(tokens);
+    const AdapterDigest adapter = request.adapter ? request.adapter->digest : AdapterDigest{};
+    prefix.emplace(request.cache_salt, adapter, config.backend.page_size).Extend(tokens);
   }
   if (request.grammar) guide = std::make_shared<Guide>(request.grammar);
   if (config.speculation) drafter.emplace(tokens, max_length);

@@ -58,6 +58,7 @@ void Serve(ServeFlags flags) {
   const ServedModel model = LoadServedModel(folder, flags);
   flags.service.end_tokens = model.end_tokens;
   flags.service.sampling = model.sampling;
+  flags.service.lora_sites = model.lora_sites;
   Service service(*model.engine, model.tokenizer, model.chat_template, flags.service);
   spdlog::info("tool calls: {}", service.model().tool_format);
   DeferStopSignal();

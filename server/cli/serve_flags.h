@@ -16,6 +16,18 @@
 
 namespace nibble {
 
+struct AdapterFlags {
+  struct Module {
+    std::string name;
+    std::string path;  // A PEFT folder, or its name on the hub.
+  };
+
+  bool enabled = false;  // The other flags of adapters, and fine-tuning, imply it.
+  std::vector<Module> modules;
+  int max_loras = 8;
+  int max_rank = 0;  // 0 is 16, or the largest among `modules`.
+};
+
 struct ServeFlags {
   std::string config_file;
   std::string model;
@@ -25,6 +37,7 @@ struct ServeFlags {
   BackendOptions backend;  // A max_context of 0 is the model's, or as much of it as fits.
   EngineOptions engine;
   ServiceOptions service;
+  AdapterFlags adapters;
   HttpOptions http;
   int grpc_port = GrpcOptions().port;
   int shutdown_seconds = 25;  // Kubernetes kills a pod 30 s after it asked it to stop.

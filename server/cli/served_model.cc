@@ -57,8 +57,9 @@ ServedModel LoadServedModel(const std::filesystem::path& path, const ServeFlags&
                             flags.backend.max_context, model.max_context));
   }
   spdlog::info("model: {}", model.description);
-  return {std::move(opened.tokenizer), std::move(opened.chat_template),
-          std::move(opened.end_tokens), model.sampling, StartEngine(model, flags)};
+  return {std::move(opened.tokenizer),  std::move(opened.chat_template),
+          std::move(opened.end_tokens), model.sampling,
+          LoraSites(model.program),     StartEngine(model, flags)};
 }
 
 }  // namespace nibble

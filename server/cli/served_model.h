@@ -18,6 +18,7 @@ struct ServedModel {
   ChatTemplate chat_template;
   std::vector<int32_t> end_tokens;
   SamplingDefaults sampling;
+  std::vector<LoraSite> lora_sites;
   std::unique_ptr<Engine> engine;
 };
 

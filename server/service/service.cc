@@ -79,6 +79,17 @@ void RequireRoom(const GenerateRequest& request, int64_t max_requests) {
                   "--max-queued-requests");
 }
 
+int LargestServedRank(const BackendInfo& backend) {
+  return backend.max_adapters > 0 ? backend.max_adapter_rank : 0;
+}
+
+[[noreturn]] void RefuseModel(const std::vector<std::string>& names, const BackendInfo& backend) {
+  std::string message = "that model is not served here; ask for `" + names.front() + "`";
+  for (size_t i = 1; i < names.size(); ++i) message += " or `" + names[i] + "`";
+  if (backend.max_adapters > 0) message += ", or for an adapter that /v1/models lists";
+  throw Error(ErrorKind::kNotFound, message, "model");
+}
+
 }  // namespace
 
 struct Service::State {
@@ -92,6 +103,10 @@ struct Service::State {
                         std::time(nullptr),  encoder.DescribeToolFormat()};
   const KeyRing keys{options.api_keys};
   Metrics metrics{options.model_names.at(0), engine.info()};
+  AdapterRegistry adapters{{.sites = options.lora_sites,
+                            .base_names = options.model_names,
+                            .max_rank = LargestServedRank(engine.info()),
+                            .max_resident = engine.info().max_adapters}};
   OpenChannels open{};
   std::optional<WorkerPool> workers{std::in_place, options.num_workers, kMaxWaitingTasks};
 };
@@ -113,22 +128,32 @@ void Service::CheckKey(std::string_view authorization) const {
                                     : "the API key is not valid");
 }
 
-const std::string& Service::ResolveModel(std::string_view model) const {
+ListedModel Service::DescribeModel(std::string_view model) const {
   const std::vector<std::string>& names = state_->model.names;
   const auto found = model.empty() ? names.begin() : std::find(names.begin(), names.end(), model);
-  if (found != names.end()) return *found;
-  std::string message = "that model is not served here; ask for `" + names.front() + "`";
-  for (size_t i = 1; i < names.size(); ++i) message += " or `" + names[i] + "`";
-  throw Error(ErrorKind::kNotFound, message, "model");
+  if (found != names.end()) return {*found, state_->model.created};
+  if (std::optional<ListedModel> adapter = state_->adapters.Describe(model)) return *adapter;
+  RefuseModel(names, state_->engine.info());
 }
+
+std::vector<ListedModel> Service::ListModels() const {
+  std::vector<ListedModel> models;
+  for (const std::string& name : model().names) models.push_back({name, model().created});
+  for (ListedModel& adapter : state_->adapters.List()) models.push_back(std::move(adapter));
+  return models;
+}
+
+AdapterRegistry& Service::adapters() { return state_->adapters; }
+bool Service::runtime_adapters() const { return state_->options.runtime_adapters; }
 
 void Service::Post(std::function<void()> task) { state_->workers->Post(std::move(task)); }
 
 std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
   ValidateOptions(request, model().vocab_size);
   RequireRoom(request, state_->engine.max_requests());
+  const ListedModel served = DescribeModel(request.model);
   Job job{.id = RandomId(),
-          .model = ResolveModel(request.model),
+          .model = served.name,
           .arrival = std::chrono::steady_clock::now(),
           .choices_per_prompt = request.n,
           .rules = RulesOf(request)};
@@ -138,6 +163,10 @@ std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
     has_grammar |= job.prompts.back().grammar != nullptr;
   }
   job.settings = SettingsOf(request, state_->options, has_grammar);
+  if (!served.parent.empty()) {
+    job.settings.adapter = state_->adapters.Acquire(served.name);
+    if (!job.settings.adapter) RefuseModel(model().names, state_->engine.info());
+  }
   auto generation =
       std::make_unique<EngineGeneration>(std::move(job), state_->tokenizer, state_->metrics,
                                          state_->open, state_->options.max_unread_tokens);
@@ -163,7 +192,7 @@ std::string_view Service::TokenBytes(int32_t token) const {
 std::optional<std::string> Service::WhyNotAlive() const {
   const EngineStats stats = state_->engine.stats();
   if (stats.failure) return "the engine has failed: " + *stats.failure;
-  const bool has_work = stats.num_running + stats.num_waiting > 0;
+  const bool has_work = stats.num_running + stats.num_waiting + stats.num_sliced_tasks > 0;
   const auto stall = std::chrono::steady_clock::now() - stats.last_progress;
   if (has_work && stall > state_->options.max_stall) return "the engine has stopped making steps";
   return std::nullopt;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "engine/base/sampling_defaults.h"
+#include "server/service/adapter_registry.h"
 #include "server/service/generation.h"
 #include "server/service/request.h"
 
@@ -27,6 +28,8 @@ struct ServiceOptions {
   std::vector<int32_t> end_tokens;       // The model's: they end a reply unless `ignore_eos`.
   SamplingDefaults sampling;             // The model's, for what a request leaves unset.
   std::vector<std::string> api_keys;     // None: everybody is let in.
+  std::vector<LoraSite> lora_sites;      // The model's.
+  bool runtime_adapters = false;         // Whether clients may load and unload adapters.
   int num_workers = 2;
   // The engine counts as wedged when it has work and no step ends for this long.
   std::chrono::milliseconds max_stall = std::chrono::minutes(2);
@@ -55,7 +58,12 @@ class Service {
   void CheckKey(std::string_view authorization) const;
 
   // The served name that `model` stands for: itself, or the first if it is empty. Throws kNotFound.
-  const std::string& ResolveModel(std::string_view model) const;
+  std::string ResolveModel(std::string_view model) const { return DescribeModel(model).name; }
+  ListedModel DescribeModel(std::string_view model) const;
+  std::vector<ListedModel> ListModels() const;  // The base model's names, then the adapters.
+
+  AdapterRegistry& adapters();
+  bool runtime_adapters() const;
 
   // Runs `task`, which must not throw, on the worker pool. Throws kOverloaded if too many wait.
   void Post(std::function<void()> task);
