@@ -50,6 +50,25 @@ function(nibble_embed target folder)
   target_include_directories(${target} PRIVATE ${out})
 endfunction()
 
+# nibble_version(target): gives the target VersionLine(), in a source that compiles apart, so that a
+# new commit costs one tiny file and a link.
+function(nibble_version target)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/version.cc)
+  set(backends cpu)
+  if(NIBBLE_CUDA)
+    string(APPEND backends ", cuda")
+  endif()
+  set(write ${CMAKE_COMMAND} -DOUTPUT=${source} -DSOURCE_DIR=${PROJECT_SOURCE_DIR}
+    -DVERSION=${PROJECT_VERSION} -DBACKENDS=${backends}
+    -P ${PROJECT_SOURCE_DIR}/cmake/WriteVersion.cmake)
+  execute_process(COMMAND ${write} COMMAND_ERROR_IS_FATAL ANY)  # For tools that build nothing.
+  add_custom_target(${target}_version COMMAND ${write} BYPRODUCTS ${source}
+    COMMENT "Checking the commit" VERBATIM)
+  add_dependencies(${target} ${target}_version)
+  target_sources(${target} PRIVATE ${source})
+  set_property(SOURCE ${source} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
 # nibble_test(folder target...): one GoogleTest program, `<folder>_tests`, from tests/<folder>.
 function(nibble_test folder)
   nibble_sources(sources ${folder})

@@ -11,6 +11,7 @@
 
 #include "server/cli/commands.h"
 #include "server/cli/terminal.h"
+#include "server/cli/version.h"
 #include "server/cli/vllm_flags.h"
 
 namespace {
@@ -41,7 +42,7 @@ int RunProgram(int argc, char** argv) {
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %v");
 
   CLI::App program("Serves language models from 4-bit weights, over HTTP and gRPC.", "nibble");
-  program.set_version_flag("--version", "nibble " NIBBLE_VERSION " (" NIBBLE_BACKENDS ")");
+  program.set_version_flag("--version", nibble::VersionLine());
   program.require_subcommand(0, 1);
   nibble::AddServeCommand(program);
   nibble::AddChatCommand(program);
