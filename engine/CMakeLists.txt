@@ -10,7 +10,7 @@ nibble_layer(engine kernels_layer nlohmann_json::nlohmann_json spdlog::spdlog)
 nibble_library(engine_base FOLDERS base USES engine_layer)
 nibble_library(engine_hub FOLDERS checkpoint/hub USES engine_base CURL::libcurl OpenSSL::Crypto)
 nibble_library(engine_checkpoint FOLDERS checkpoint checkpoint/gguf USES engine_base)
-nibble_library(engine_tokenizer FOLDERS text/tokenizer
+nibble_library(engine_tokenizer FOLDERS text text/tokenizer
   USES engine_base PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 nibble_library(engine_chat FOLDERS text/chat text/jinja USES engine_base PkgConfig::UTF8PROC)
 nibble_library(engine_grammar FOLDERS text/grammar USES engine_tokenizer)

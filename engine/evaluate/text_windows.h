@@ -1,10 +1,8 @@
-// Turns a text file that a user wrote into windows of tokens, to score or to calibrate on.
+// Turns a text that a user wrote into windows of tokens, to score or to calibrate on.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,12 +12,6 @@ class Tokenizer;
 
 // A sequence that a model reads from position 0, knowing nothing of the others.
 using TokenWindow = std::vector<int32_t>;
-
-constexpr size_t kMaxUserTextBytes = size_t{256} << 20;
-
-// The file as UTF-8 with "\n" for line ends. It may be UTF-16 or UTF-32 if it starts with a byte
-// order mark. Throws Error(kInvalidArgument) if it is unreadable, blank, too large or not text.
-std::string ReadUserText(const std::filesystem::path& path);
 
 // Consecutive windows of `size` tokens, at least 2, the last of which may be shorter. Each starts
 // with BOS if the tokenizer starts a text so. A last window of one token is left out.

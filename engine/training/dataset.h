@@ -13,6 +13,7 @@ class ChatTemplate;
 class Tokenizer;
 
 constexpr int64_t kMaxTrainingFileBytes = int64_t{512} << 20;
+constexpr int kDefaultMaxLength = 2048;
 constexpr int64_t kMaxTrainingTokens = int64_t{1} << 28;
 
 // It ends with a token that is learned, and its first is not.

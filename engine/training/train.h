@@ -45,6 +45,7 @@ struct TrainingTask {
   // epoch, once an interval, and on a stop. The caller removes it. Empty keeps no checkpoint.
   std::filesystem::path checkpoint_file;
   std::chrono::seconds checkpoint_interval{30};
+  int checkpoint_steps = 0;  // If not 0, it is also replaced after every so many steps.
 
   // Either may be empty, and what they throw ends the run. They are called on the caller's thread
   // before the checkpoint is written, so after a crash some steps are reported again.

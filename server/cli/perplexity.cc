@@ -12,6 +12,7 @@
 
 #include "engine/base/error.h"
 #include "engine/model/open_model.h"
+#include "engine/text/user_text.h"
 #include "server/cli/commands.h"
 #include "server/cli/fetch_model.h"
 #include "server/cli/progress_line.h"

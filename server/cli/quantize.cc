@@ -16,6 +16,7 @@
 #include "engine/checkpoint/staged_folder.h"
 #include "engine/model/open_model.h"
 #include "engine/quantize/quantizer.h"
+#include "engine/text/user_text.h"
 #include "server/cli/commands.h"
 #include "server/cli/fetch_model.h"
 #include "server/cli/format_bytes.h"

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-namespace nibble {
+#include "engine/base/ordered_json.h"
 
-constexpr size_t kMaxJsonDepth = 64;
+namespace nibble {
 
 // Takes time close to linear in the text. Throws Error(kInvalidArgument) naming `field`, which is
 // empty for a whole body.
