@@ -8,6 +8,7 @@
 #include "kernels/activation.h"
 #include "kernels/cpu/layout.h"
 #include "kernels/dequantize.h"
+#include "kernels/training.h"
 
 namespace nibble::cpu {
 
@@ -54,6 +55,13 @@ struct KernelTable {
   int (*find_at_least)(const float* values, int begin, int end, float threshold);
   // Returns the weights' sum.
   float (*weigh)(const LogitWeighting& weighting, const float* logits, int count, float* weights);
+
+  // Steps `count` elements of a tensor, from `first` on, which is a multiple of kQpolaLargeGroup.
+  // So is `count`, unless the tensor ends there.
+  void (*qpola)(const OptimizerStep& step, ParameterType type, int64_t first, int count,
+                const void* gradients, void* values);
+  void (*adamw)(const AdamWFactors& factors, int count, const float* gradients, float* values,
+                float* first_moments, float* second_moments);
 };
 
 // The tables that this CPU can run, the fastest first. The last runs on any CPU.

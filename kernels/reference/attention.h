@@ -15,6 +15,17 @@ std::vector<float> Attention(const AttentionShape& shape, std::span<const float>
                              std::span<const float> keys, std::span<const float> values,
                              std::span<const float> slopes = {});
 
+struct AttentionGradients {
+  std::vector<float> queries;
+  std::vector<float> keys;
+  std::vector<float> values;
+};
+
+// The gradients of Attention's inputs, laid out as those are, given that of its result. No ALiBi.
+AttentionGradients AttentionBackward(const AttentionShape& shape, std::span<const float> queries,
+                                     std::span<const float> keys, std::span<const float> values,
+                                     std::span<const float> out_gradients);
+
 // The slopes of the ALiBi paper, for any number of heads.
 std::vector<float> AlibiSlopes(int num_heads);
 
