@@ -12,6 +12,7 @@ enum class ErrorKind {
   kInvalidArgument,  // The caller's input is wrong, or asks for what we cannot honour.
   kContextOverflow,  // The prompt does not fit the context.
   kUnauthenticated,
+  kPermissionDenied,  // The key is valid, but not for this.
   kNotFound,
   kOverloaded,   // The queue is full; try again later.
   kUnavailable,  // Starting, draining, or a remote service is out of reach.

@@ -94,6 +94,8 @@ grpc::StatusCode StatusCodeOf(ErrorKind kind) {
       return grpc::StatusCode::INVALID_ARGUMENT;
     case ErrorKind::kUnauthenticated:
       return grpc::StatusCode::UNAUTHENTICATED;
+    case ErrorKind::kPermissionDenied:
+      return grpc::StatusCode::PERMISSION_DENIED;
     case ErrorKind::kNotFound:
       return grpc::StatusCode::NOT_FOUND;
     case ErrorKind::kOverloaded:

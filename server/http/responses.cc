@@ -22,6 +22,8 @@ ErrorForm FormOf(const Error& error) {
       return {400, "invalid_request_error", "context_length_exceeded"};
     case ErrorKind::kUnauthenticated:
       return {401, "invalid_request_error", "invalid_api_key"};
+    case ErrorKind::kPermissionDenied:
+      return {403, "invalid_request_error", "insufficient_permissions"};
     case ErrorKind::kNotFound:
       return {404, "invalid_request_error", error.field() == "model" ? "model_not_found" : ""};
     case ErrorKind::kOverloaded:

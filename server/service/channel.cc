@@ -91,6 +91,7 @@ void OpenChannels::Remove(Channel& channel) {
 }
 
 int OpenChannels::Drain(std::chrono::milliseconds grace) {
+  Withdraw();
   const auto is_empty = [this] { return channels_.empty(); };
   std::unique_lock lock(mutex_);
   draining_ = true;
@@ -101,11 +102,6 @@ int OpenChannels::Drain(std::chrono::milliseconds grace) {
   }
   emptied_.wait_for(lock, std::chrono::seconds(1), is_empty);
   return num_cut;
-}
-
-bool OpenChannels::draining() const {
-  const std::lock_guard lock(mutex_);
-  return draining_;
 }
 
 }  // namespace nibble

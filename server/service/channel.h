@@ -2,6 +2,7 @@
 // never waits for a reader: when one falls too far behind, its request fails.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -60,12 +61,14 @@ class OpenChannels {
   void Add(Channel& channel);
   void Remove(Channel& channel);
 
-  // As Service::Drain.
+  // As Service's methods of these names.
+  void Withdraw() { withdrawn_ = true; }
+  bool withdrawn() const { return withdrawn_; }
   int Drain(std::chrono::milliseconds grace);
-  bool draining() const;
 
  private:
-  mutable std::mutex mutex_;
+  std::atomic<bool> withdrawn_ = false;
+  std::mutex mutex_;
   std::condition_variable emptied_;
   std::set<Channel*> channels_;
   bool draining_ = false;

@@ -29,6 +29,7 @@ EngineGeneration::~EngineGeneration() {
   for (int i = 0; i < num_running_; ++i) {
     metrics_.ObserveChoice({.outcome = failed_ ? Outcome::kError : Outcome::kAbort});
   }
+  if (record_) record_->Log(job_.id, job_.request_id, job_.model, usage_);
   open_.Remove(*channel_);
 }
 
@@ -43,6 +44,7 @@ void EngineGeneration::Submit(Engine& engine) {
     channel_->Submit(engine, index, std::move(request));
     ++num_running_;
   }
+  record_.emplace(job_.arrival, num_choices);
 }
 
 void EngineGeneration::Watch(std::function<void()> wake) { channel_->Watch(std::move(wake)); }
@@ -65,7 +67,10 @@ Progress EngineGeneration::Take() {
   metrics_.CountTokens(usage_.prompt_tokens - before.prompt_tokens,
                        usage_.completion_tokens - before.completion_tokens);
   failed_ = error && num_running_ > 0;
-  if (failed_) progress.error = std::move(error);
+  if (failed_) {
+    record_->NoteFailure(error->kind());
+    progress.error = std::move(error);
+  }
   progress.done = failed_ || num_running_ == 0;
   return progress;
 }
@@ -90,6 +95,7 @@ void EngineGeneration::Read(int index, const RequestEvent& event, std::vector<De
     deltas.push_back({std::move(piece), usage_});
   }
   ObserveToken(choice, event.times.event);
+  record_->NoteToken(event.times, choice.writer.end());
   if (choice.writer.end()) {
     channel_->Cancel(index);
     --num_running_;

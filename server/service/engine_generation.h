@@ -1,9 +1,10 @@
 // The Generation that the service makes: it submits a request's choices to the engine, and turns
-// their events into deltas, usage and metrics.
+// their events into deltas, usage, metrics and a line of the log.
 #pragma once
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,12 +12,14 @@
 #include "server/service/channel.h"
 #include "server/service/choice_writer.h"
 #include "server/service/generation.h"
+#include "server/service/request_log.h"
 
 namespace nibble {
 
 // A request that has been checked and tokenized.
 struct Job {
   std::string id;
+  std::string request_id;
   std::string model;
   std::chrono::steady_clock::time_point arrival;
   std::vector<EncodedPrompt> prompts;
@@ -61,6 +64,7 @@ class EngineGeneration final : public Generation {
   int num_running_ = 0;
   bool failed_ = false;
   Usage usage_;
+  std::optional<RequestRecord> record_;  // Once all its choices have been submitted.
   // Kept between calls for their capacity.
   std::vector<Channel::Entry> entries_;
   std::vector<Choice> pieces_;

@@ -106,6 +106,7 @@ struct GenerateRequest {
 
   int priority = 0;  // Lower runs first.
   std::string cache_salt;
+  std::string request_id;  // The transport's `x-request-id`, for the log.
 };
 
 }  // namespace nibble

@@ -19,8 +19,6 @@
 namespace nibble {
 namespace {
 
-constexpr size_t kMaxWaitingTasks = 4096;
-
 // Extreme values are brought to where 32-bit arithmetic still gives what they mean.
 SamplingParams SamplingOf(const GenerateRequest& request, const SamplingDefaults& defaults) {
   const double temperature = request.temperature.value_or(defaults.temperature.value_or(1));
@@ -101,14 +99,14 @@ struct Service::State {
   const ModelInfo model{options.model_names, engine.info().max_context,
                         engine.vocab_size(), engine.info().device,
                         std::time(nullptr),  encoder.DescribeToolFormat()};
-  const KeyRing keys{options.api_keys};
+  const KeyRing keys{options.api_keys, options.admin_keys};
   Metrics metrics{options.model_names.at(0), engine.info()};
   AdapterRegistry adapters{{.sites = options.lora_sites,
                             .base_names = options.model_names,
                             .max_rank = LargestServedRank(engine.info()),
                             .max_resident = engine.info().max_adapters}};
   OpenChannels open{};
-  std::optional<WorkerPool> workers{std::in_place, options.num_workers, kMaxWaitingTasks};
+  std::optional<WorkerLanes> workers{std::in_place, options.num_workers};
 };
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate& chat_template,
@@ -121,11 +119,10 @@ Service::Service(Engine& engine, const Tokenizer& tokenizer, const ChatTemplate&
 // The last tasks still call this object.
 Service::~Service() { state_->workers.reset(); }
 
-void Service::CheckKey(std::string_view authorization) const {
-  if (state_->keys.Admits(authorization)) return;
-  throw Error(ErrorKind::kUnauthenticated,
-              authorization.empty() ? "an API key is needed: send `Authorization: Bearer KEY`"
-                                    : "the API key is not valid");
+void Service::CheckKey(std::string_view authorization) const { state_->keys.Check(authorization); }
+
+void Service::CheckAdminKey(std::string_view authorization) const {
+  state_->keys.CheckAdmin(authorization);
 }
 
 ListedModel Service::DescribeModel(std::string_view model) const {
@@ -146,13 +143,16 @@ std::vector<ListedModel> Service::ListModels() const {
 AdapterRegistry& Service::adapters() { return state_->adapters; }
 bool Service::runtime_adapters() const { return state_->options.runtime_adapters; }
 
-void Service::Post(std::function<void()> task) { state_->workers->Post(std::move(task)); }
+void Service::Post(std::function<void()> task, size_t input_bytes) {
+  state_->workers->Post(std::move(task), input_bytes);
+}
 
 std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {
   ValidateOptions(request, model().vocab_size);
   RequireRoom(request, state_->engine.max_requests());
   const ListedModel served = DescribeModel(request.model);
   Job job{.id = RandomId(),
+          .request_id = request.request_id,
           .model = served.name,
           .arrival = std::chrono::steady_clock::now(),
           .choices_per_prompt = request.n,
@@ -199,11 +199,14 @@ std::optional<std::string> Service::WhyNotAlive() const {
 }
 
 std::optional<std::string> Service::WhyNotReady() const {
-  if (state_->open.draining()) return "the server is shutting down";
+  if (withdrawn()) return "the server is shutting down";
   return WhyNotAlive();
 }
 
 std::string Service::MetricsText() const { return state_->metrics.Render(state_->engine.stats()); }
+
+void Service::Withdraw() { state_->open.Withdraw(); }
+bool Service::withdrawn() const { return state_->open.withdrawn(); }
 
 int Service::Drain(std::chrono::milliseconds grace) { return state_->open.Drain(grace); }
 

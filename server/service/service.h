@@ -28,6 +28,7 @@ struct ServiceOptions {
   std::vector<int32_t> end_tokens;       // The model's: they end a reply unless `ignore_eos`.
   SamplingDefaults sampling;             // The model's, for what a request leaves unset.
   std::vector<std::string> api_keys;     // None: everybody is let in.
+  std::vector<std::string> admin_keys;   // None: whoever is let in may also administer.
   std::vector<LoraSite> lora_sites;      // The model's.
   bool runtime_adapters = false;         // Whether clients may load and unload adapters.
   int num_workers = 2;
@@ -56,6 +57,8 @@ class Service {
 
   // `authorization` is "Bearer KEY", a bare key, or empty. Throws kUnauthenticated.
   void CheckKey(std::string_view authorization) const;
+  // For adapters, files and jobs. Throws kPermissionDenied for a key that is only an API key.
+  void CheckAdminKey(std::string_view authorization) const;
 
   // The served name that `model` stands for: itself, or the first if it is empty. Throws kNotFound.
   std::string ResolveModel(std::string_view model) const { return DescribeModel(model).name; }
@@ -66,7 +69,8 @@ class Service {
   bool runtime_adapters() const;
 
   // Runs `task`, which must not throw, on the worker pool. Throws kOverloaded if too many wait.
-  void Post(std::function<void()> task);
+  // Tasks with a large input have workers of their own, so that they hold up no ordinary one.
+  void Post(std::function<void()> task, size_t input_bytes = 0);
 
   // These three take time that grows with their input: call them in a posted task.
   std::unique_ptr<Generation> Generate(const GenerateRequest& request);
@@ -79,11 +83,14 @@ class Service {
 
   // The probes never wait for the engine. Each gives a reason, or nothing when all is well.
   std::optional<std::string> WhyNotAlive() const;  // The engine has failed or is wedged.
-  std::optional<std::string> WhyNotReady() const;  // The same, or a drain has begun.
+  std::optional<std::string> WhyNotReady() const;  // The same, or it has been withdrawn.
   std::string MetricsText() const;                 // In Prometheus's text format.
 
-  // Refuses new generations and waits for the open ones. Those left after `grace` are ended with
-  // kUnavailable and given a second to tell their clients. Returns how many were cut short.
+  // Turns unready, so that load balancers send no more, but still serves what they do send.
+  void Withdraw();
+  bool withdrawn() const;
+  // Withdraws, refuses new generations and waits for the open ones. Those left after `grace` are
+  // ended with kUnavailable and given a second to tell their clients. Returns how many those were.
   int Drain(std::chrono::milliseconds grace);
 
  private:
