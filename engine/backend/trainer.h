@@ -66,6 +66,7 @@ class Trainer {
   // Changes the adapter, and clears the gradients.
   virtual void Update(const OptimizerStep& step) = 0;
 
+  // These two copy much, so any thread may call them, as long as no other call is running.
   virtual std::vector<float> ReadGradients() = 0;  // Laid out as Adapter::values.
   virtual TrainerState ReadState() = 0;
 };

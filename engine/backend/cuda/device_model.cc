@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <string>
 
 #include "engine/base/error.h"
@@ -75,8 +76,25 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
       LowerNarrowing(attention->attention->out);
   }
   weight_bytes_ = memory_.LoadWeights(num_threads);
+  NotePlacements();
   joined_.clear();
   program_ = nullptr;
+}
+
+void DeviceModel::NotePlacements() {
+  for (const JoinedLinear& joined : joined_)
+    joined.Place(memory_.MatrixFor(joined, type_), placements_);
+  const auto place_whole = [this](const Weights& weights) {
+    Placement& placement = placements_[weights.get()];
+    if (placement.matrix != nullptr) return;
+    placement = {&memory_.MatrixFor(*weights, type_), std::vector<int32_t>(weights->rows())};
+    std::iota(placement.rows.begin(), placement.rows.end(), 0);
+  };
+  for (const Op& op : program_->ops) {
+    if (const auto* embed = std::get_if<EmbedOp>(&op)) place_whole(embed->table);
+    if (const auto* linear = std::get_if<LinearOp>(&op)) place_whole(linear->weights);
+    if (const auto* logits = std::get_if<LogitsOp>(&op)) place_whole(logits->head);
+  }
 }
 
 size_t DeviceModel::PageBytes() const {

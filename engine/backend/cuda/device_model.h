@@ -30,6 +30,7 @@ class DeviceModel {
   void Enqueue(const StepInputs& step) const;
 
   size_t weight_bytes() const { return weight_bytes_; }
+  const Placements& placements() const { return placements_; }
   const float* logits() const { return logits_.data; }
   int logits_stride() const { return logits_.row_stride; }
   // Where the sampler leaves each row's token for the next step's embedding.
@@ -53,6 +54,7 @@ class DeviceModel {
   void Lower(const GatedStage& stage);
   void Lower(const LogitsStage& stage);
 
+  void NotePlacements();
   void LowerProjection(const AttentionStage& stage, const KvCache& cache, void* queries);
   void LowerNarrowing(ValueId attended);
   const float2* LowerTurns(int table);
@@ -84,6 +86,7 @@ class DeviceModel {
   std::map<int, const float2*> turns_;
   std::deque<JoinedLinear> joined_;
   std::deque<KvCache> caches_;
+  Placements placements_;
   size_t weight_bytes_ = 0;
 
   bool narrowed_ = false;  // Whether the launches being added see only the rows of the logits.

@@ -97,4 +97,13 @@ std::vector<float> JoinedLinear::Bias() const {
   return bias;
 }
 
+void JoinedLinear::Place(const PackedMatrix& matrix, Placements& placements) const {
+  std::vector<Placement*> by_part;
+  for (const Part& part : parts_) {
+    const WeightSource* source = part.linear->weights.get();
+    by_part.push_back(&(placements[source] = {&matrix, std::vector<int32_t>(source->rows())}));
+  }
+  for (int row = 0; row < rows(); ++row) by_part[origins_[row].part]->rows[origins_[row].row] = row;
+}
+
 }  // namespace nibble::cuda

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "engine/backend/cuda/placement.h"
 #include "engine/model/program.h"
 
 namespace nibble::cuda {
@@ -33,6 +34,8 @@ class JoinedLinear : public WeightSource {
 
   // Empty when no part has one.
   std::vector<float> Bias() const;
+  // Notes where the parts lie in `matrix`, which is this layer packed.
+  void Place(const PackedMatrix& matrix, Placements& placements) const;
 
  private:
   struct Origin {
