@@ -86,6 +86,19 @@ __device__ inline void SyncSome(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// ---- Signals between blocks, in global memory. ----
+
+__device__ inline void StoreSignal(int* signal, int value) {
+  asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(signal), "r"(value) : "memory");
+}
+
+// What the signal's writer had made visible is visible after this.
+__device__ inline int AcquireSignal(const int* signal) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(signal) : "memory");
+  return value;
+}
+
 // ---- Asynchronous copies of sm_80, 16 bytes a thread. ----
 
 // Writes zeros, and reads nothing, unless `valid`.
@@ -158,6 +171,13 @@ __device__ inline void PrefetchToL2(const void* from, uint32_t bytes) {
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
       "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy; }" ::"l"(from),
       "r"(bytes));
+}
+
+// The same for data that must outlast what streams through L2 meanwhile. Does nothing before sm_90.
+__device__ inline void PrefetchToKeep(const void* from, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // ---- Clusters of sm_90. ----

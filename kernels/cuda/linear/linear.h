@@ -29,6 +29,9 @@ struct LinearParams {
   LinearOutput out;
   LinearWorkspace workspace;
   float gain_scale = 1;  // With square_sums: what the norm's gain was divided by.
+  // If set, the Hopper kernels store 1 here once the previous kernel has ended, so that the next
+  // one can read `in` while this one runs.
+  int* input_ready = nullptr;
 };
 
 // How the work is divided among blocks of threads.

@@ -112,6 +112,7 @@ __device__ void Produce(const LinearParams& p, const LinearTiling& tiling, const
   AwaitPredecessor();
 #pragma unroll 1
   for (int block = 0; block < early; ++block) load_tokens(block, block);
+  if (p.input_ready != nullptr && blockIdx.z == 0) StoreSignal(p.input_ready, 1);
 #pragma unroll 1
   for (int block = early; block < work.num_blocks; ++block, ring.Advance()) {
     AwaitPhase(ring.Drained(ring.stage), ring.lap);
