@@ -89,6 +89,12 @@ __device__ inline void AddSquares(const NormInput& norm, int row, float squares)
   atomicAdd(norm.square_sums + row, __float2ull_rn(squares * (1 / kSquareSumUnit)));
 }
 
+// What ends the norm of a row of the layer's input, if one was started.
+__device__ inline float NormFactor(const LinearParams& layer, SquareSum square_sum) {
+  const float mean = __fdividef(square_sum * kSquareSumUnit, layer.weights.cols);
+  return layer.square_sums != nullptr ? layer.gain_scale * rsqrtf(mean + layer.epsilon) : 1;
+}
+
 template <typename T>
 __device__ inline T* AddressIn(const Activations& activations, int row, int col) {
   return static_cast<T*>(activations.data) + activations.Index(row, col);
@@ -186,10 +192,7 @@ class Finisher {
     return {LoadRun(row), p_.square_sums != nullptr ? p_.square_sums[row] : 0, LoadSlot(row)};
   }
 
-  __device__ float Factor(SquareSum square_sum) const {
-    const float mean = __fdividef(square_sum * kSquareSumUnit, p_.weights.cols);
-    return p_.square_sums != nullptr ? p_.gain_scale * rsqrtf(mean + p_.epsilon) : 1;
-  }
+  __device__ float Factor(SquareSum square_sum) const { return NormFactor(p_, square_sum); }
 
   __device__ Values Bias() const {
     return p_.bias != nullptr ? Values::Load(p_.bias + col_) : Values{};
