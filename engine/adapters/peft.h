@@ -17,6 +17,9 @@ constexpr char kPeftWeightsFile[] = "adapter_model.safetensors";
 Adapter ReadPeftFolder(const std::filesystem::path& folder, std::span<const LoraSite> sites,
                        int max_rank);
 
+// The least `max_rank` that the folder could need. It reads no values, and throws as the above.
+int LargestPeftRank(const std::filesystem::path& folder);
+
 // Writes the two files, in fp32, into a folder that exists and has neither; a StagedFolder makes
 // that atomic and durable. `base_model` is the name from which PEFT would load the model. Throws
 // Error(kUnavailable) if a file cannot be written.
