@@ -2,17 +2,28 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <deque>
+#include <exception>
+#include <future>
 #include <mutex>
 #include <string>
 #include <thread>
 
 #include "engine/scheduler/scheduler.h"
+#include "engine/served_adapter.h"
 #include "engine/step_runner.h"
 
 namespace nibble {
 namespace {
 
 using EngineClock = std::chrono::steady_clock;
+using Slice = std::function<bool(Backend&, double)>;
+
+// A call of RunInSlices, whose caller keeps the function alive until `done` is set.
+struct SlicedTask {
+  const Slice* slice;
+  std::promise<void> done;
+};
 
 SchedulerConfig MakeSchedulerConfig(BackendInfo info, const std::vector<int>& cache_windows,
                                     const EngineOptions& options) {
@@ -23,7 +34,8 @@ SchedulerConfig MakeSchedulerConfig(BackendInfo info, const std::vector<int>& ca
 }
 
 // Checks what would otherwise let one request harm the others.
-void CheckRequest(const Request& request, int vocab_size, int max_context) {
+void CheckRequest(const Request& request, int vocab_size, const BackendInfo& backend) {
+  const int max_context = backend.max_context;
   const auto require = [](bool holds, const std::string& field, const std::string& rule) {
     if (!holds) throw Error(ErrorKind::kInvalidArgument, field + " " + rule, field);
   };
@@ -45,6 +57,11 @@ void CheckRequest(const Request& request, int vocab_size, int max_context) {
           "logprobs", "must be at most " + std::to_string(kMaxTopLogprobs));
   require(!request.grammar || !request.stop_tokens.empty(), "stop_token_ids",
           "must have a token with which a constrained reply can end");
+  if (request.adapter) {
+    require(backend.max_adapters > 0 &&
+                LargestRank(request.adapter->weights) <= backend.max_adapter_rank,
+            "model", "is an adapter that no slot can hold; see --enable-lora and --max-lora-rank");
+  }
   for (const int32_t token : request.prompt) check_token(token, "prompt");
   for (const int32_t token : request.stop_tokens) check_token(token, "stop_token_ids");
   for (const auto& entry : request.sampling.logit_bias) check_token(entry.first, "logit_bias");
@@ -61,6 +78,8 @@ class Engine::Loop {
         config_(MakeSchedulerConfig(backend_->info(), cache_windows, options)),
         vocab_size_(vocab_size),
         max_requests_(int64_t{config_.backend.max_sequences} + options.max_queued_requests),
+        slice_seconds_(options.slice_seconds > 0 ? options.slice_seconds
+                                                 : config_.backend.training_slice_seconds),
         scheduler_(config_),
         stats_{.last_progress = EngineClock::now()},
         thread_([this] { Run(); }) {}
@@ -79,16 +98,27 @@ class Engine::Loop {
                                                 std::to_string(max_requests_) +
                                                 " running and queued requests; try again later");
       }
-      if (num_requests_++ == 0) stats_.last_progress = EngineClock::now();
+      NoteNewWork();
+      ++num_requests_;
       inbox_.push_back(std::move(sequence));
     }
     wake_.notify_one();
+  }
+
+  std::future<void> Enqueue(const Slice& slice) {
+    const std::lock_guard lock(mutex_);
+    if (closed_) throw Error(ErrorKind::kUnavailable, closed_->what());
+    NoteNewWork();
+    tasks_.push_back({&slice});
+    wake_.notify_one();
+    return tasks_.back().done.get_future();
   }
 
   EngineStats stats() const {
     const std::lock_guard lock(mutex_);
     EngineStats stats = stats_;
     stats.num_waiting = num_requests_ - stats.num_running;
+    stats.num_sliced_tasks = static_cast<int>(tasks_.size());
     return stats;
   }
 
@@ -97,6 +127,11 @@ class Engine::Loop {
   int64_t max_requests() const { return max_requests_; }
 
  private:
+  // The time that an engine was idle is no stall. The caller holds the lock.
+  void NoteNewWork() {
+    if (num_requests_ == 0 && tasks_.empty()) stats_.last_progress = EngineClock::now();
+  }
+
   void Run() {
     try {
       Serve();
@@ -108,6 +143,10 @@ class Engine::Loop {
     TakeInbox(/*wait=*/false);
     scheduler_.EndIf([](const Sequence&) { return true; }, FinishReason::kError, closed_);
     Deliver();
+    // Once closed, no task is added.
+    while (!tasks_.empty()) {
+      EndFirstTask(std::make_exception_ptr(Error(ErrorKind::kUnavailable, closed_->what())));
+    }
   }
 
   void Serve() {
@@ -124,7 +163,34 @@ class Engine::Loop {
       Deliver();  // A step may take seconds, and neither cancellations nor stats should wait.
       runner.Run(std::move(step));
       Deliver();
+      RunSlice();
     }
+  }
+
+  // One slice of the first task, which then goes to the back.
+  void RunSlice() {
+    std::unique_lock lock(mutex_);
+    if (tasks_.empty()) return;
+    const Slice& slice = *tasks_.front().slice;
+    lock.unlock();
+    std::exception_ptr error;
+    bool finished = true;
+    try {
+      finished = slice(*backend_, slice_seconds_);
+    } catch (const Error&) {
+      error = std::current_exception();
+    }
+    if (finished) return EndFirstTask(std::move(error));
+    lock.lock();
+    std::rotate(tasks_.begin(), tasks_.begin() + 1, tasks_.end());
+  }
+
+  void EndFirstTask(std::exception_ptr error) {
+    const std::lock_guard lock(mutex_);
+    std::promise<void>& done = tasks_.front().done;
+    error ? done.set_exception(std::move(error)) : done.set_value();
+    tasks_.pop_front();
+    stats_.last_progress = EngineClock::now();
   }
 
   // Refuses new requests and ends the loop. The first reason stands.
@@ -137,7 +203,7 @@ class Engine::Loop {
   // Hands new requests to the scheduler. Returns false once closed.
   bool TakeInbox(bool wait) {
     std::unique_lock lock(mutex_);
-    if (wait) wake_.wait(lock, [this] { return closed_ || !inbox_.empty(); });
+    if (wait) wake_.wait(lock, [this] { return closed_ || !inbox_.empty() || !tasks_.empty(); });
     std::vector<SequencePtr> arrivals = std::exchange(inbox_, {});
     const bool open = !closed_;
     lock.unlock();
@@ -153,6 +219,10 @@ class Engine::Loop {
       const std::lock_guard lock(mutex_);
       for (const SequenceEvent& each : events) num_requests_ -= each.event.finish ? 1 : 0;
       stats_.num_running = scheduler_.num_running();
+      if (config_.backend.max_adapters > 0) {
+        stats_.running_adapters = scheduler_.RunningAdapterNames();
+        stats_.waiting_adapters = scheduler_.WaitingAdapterNames();
+      }
       stats_.kv_usage = scheduler_.cache().usage();
       stats_.counters = scheduler_.counters();
       stats_.last_progress = now;
@@ -173,12 +243,14 @@ class Engine::Loop {
   const SchedulerConfig config_;
   const int vocab_size_;
   const int64_t max_requests_;
+  const double slice_seconds_;
   Scheduler scheduler_;
 
   mutable std::mutex mutex_;  // Guards the members below it, and is never held during a step.
   std::condition_variable wake_;
   std::vector<SequencePtr> inbox_;
-  int num_requests_ = 0;  // Submitted and not finished.
+  std::deque<SlicedTask> tasks_;  // Other threads only append.
+  int num_requests_ = 0;          // Submitted and not finished.
   std::optional<Error> closed_;
   EngineStats stats_;
 
@@ -193,13 +265,15 @@ Engine::~Engine() = default;
 
 RequestHandle Engine::Submit(Request request, std::shared_ptr<RequestSink> sink) {
   const auto submitted = EngineClock::now();
-  CheckRequest(request, vocab_size(), info().max_context);
+  CheckRequest(request, vocab_size(), info());
   auto cancelled = std::make_shared<std::atomic<bool>>(false);
   auto sequence = std::make_shared<Sequence>(std::move(request), loop_->config());
   sequence->client = {std::move(sink), cancelled, {.submitted = submitted}};
   loop_->Enqueue(std::move(sequence));
   return RequestHandle(std::move(cancelled));
 }
+
+void Engine::RunInSlices(const Slice& slice) { loop_->Enqueue(slice).get(); }
 
 EngineStats Engine::stats() const { return loop_->stats(); }
 const BackendInfo& Engine::info() const { return loop_->config().backend; }

@@ -11,6 +11,7 @@ void StepRunner::Run(Step step) {
     masks_.WaitBriefly([this] { return scheduler_.AnyLateMaskIsReady(); });
   }
   StartMasks(step);
+  for (const AdapterLoad& load : step.loads) backend_.LoadAdapter(load.slot, load.adapter->weights);
   if (!step.empty()) backend_.Forward(step.plan);
   if (in_flight_) {
     Collect();

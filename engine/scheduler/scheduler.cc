@@ -1,6 +1,8 @@
 #include "engine/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <set>
+#include <string_view>
 #include <tuple>
 #include <utility>
 
@@ -46,11 +48,20 @@ Error WhyNoToken(const StepPart& part) {
           "every token"};
 }
 
+std::vector<std::string> AdapterNamesOf(const std::deque<SequencePtr>& queue) {
+  std::set<std::string_view> names;
+  for (const SequencePtr& sequence : queue) {
+    if (sequence->request.adapter) names.insert(sequence->request.adapter->name);
+  }
+  return {names.begin(), names.end()};
+}
+
 }  // namespace
 
 Scheduler::Scheduler(SchedulerConfig config)
     : config_(std::move(config)),
-      cache_(config_.cache_windows, config_.backend.num_pages, config_.backend.page_size) {}
+      cache_(config_.cache_windows, config_.backend.num_pages, config_.backend.page_size),
+      slots_(config_.backend.max_adapters) {}
 
 void Scheduler::Add(SequencePtr sequence) {
   sequence->arrival = num_arrivals_++;
@@ -95,6 +106,7 @@ Step Scheduler::Next() {
     if (config_.speculation && std::ssize(parts) == num_decoding) Speculate(parts);
   }
   Step step = MakeStep(std::move(parts), cache_);
+  step.loads = slots_.TakeLoads();
   // Steps run in order, so the next one may already read what this one writes.
   for (const StepPart& part : step.parts) PublishPages(*part.sequence);
   return step;
@@ -136,7 +148,7 @@ bool Scheduler::ReservePages(std::vector<StepPart>& parts) {
 }
 
 void Scheduler::PreemptLast() {
-  ReleasePages(*running_.back());
+  Release(*running_.back());
   running_.back()->mask_is_late = false;
   InsertByRank(waiting_, std::move(running_.back()));
   running_.pop_back();
@@ -146,9 +158,16 @@ void Scheduler::PreemptLast() {
 void Scheduler::Admit(StepBudget& budget, std::vector<StepPart>& parts) {
   const BackendInfo& limits = config_.backend;
   const int max_running = std::min(limits.max_sequences, limits.max_step_tokens);
+  slots_.BeginAdmission();
   auto next = waiting_.begin();
   while (next != waiting_.end() && num_running() < max_running && !budget.exhausted()) {
     const SequencePtr sequence = *next;
+    const ServedAdapter* const adapter = sequence->request.adapter.get();
+    const std::optional<int> slot = adapter ? slots_.Ask(*adapter, sequence->arrival) : kNoAdapter;
+    if (!slot) {
+      ++next;  // It holds up only those that want the slot for which it waits.
+      continue;
+    }
     // A cached position gives no logits.
     const auto keys = sequence->KeysWithin(sequence->next_logits, limits.page_size);
     const int num_hit = cache_.LongestHit(keys);
@@ -160,14 +179,18 @@ void Scheduler::Admit(StepBudget& budget, std::vector<StepPart>& parts) {
     const auto hit = keys.first(num_hit);
     if (!cache_.HasRoom(hit, sequence->num_known(), limits.max_step_tokens, num_running())) break;
     next = waiting_.erase(next);
-    Start(sequence, hit);
+    Start(sequence, hit, *slot);
     const int begin = sequence->num_computed;
     parts.push_back({sequence, begin, begin + budget.TakePrefill(*sequence)});
     cache_.Advance(sequence->pages, begin, parts.back().end);
   }
 }
 
-void Scheduler::Start(const SequencePtr& sequence, std::span<const PageKey> hit) {
+void Scheduler::Start(const SequencePtr& sequence, std::span<const PageKey> hit,
+                      int32_t adapter_slot) {
+  sequence->adapter_slot = adapter_slot;
+  if (adapter_slot != kNoAdapter)
+    slots_.Take(adapter_slot, sequence->request.adapter, num_arrivals_);
   sequence->pages = cache_.Attach(hit);
   sequence->num_computed = static_cast<int>(hit.size()) * config_.backend.page_size;
   if (!sequence->num_cached_tokens) {
@@ -257,7 +280,7 @@ void Scheduler::Report(const SequencePtr& sequence, RequestEvent event) {
   event.num_cached_tokens = sequence->num_cached_tokens.value_or(0);
   if (event.finish) {
     sequence->finished = true;
-    ReleasePages(*sequence);
+    Release(*sequence);
   }
   events_.push_back({sequence, std::move(event)});
 }
@@ -267,10 +290,12 @@ void Scheduler::PublishPages(Sequence& sequence) {
                  sequence.KeysWithin(sequence.num_computed, config_.backend.page_size));
 }
 
-void Scheduler::ReleasePages(Sequence& sequence) {
+void Scheduler::Release(Sequence& sequence) {
   PublishPages(sequence);
   cache_.Release(sequence.pages);
   sequence.num_computed = 0;
+  if (sequence.adapter_slot != kNoAdapter) slots_.Release(sequence.adapter_slot);
+  sequence.adapter_slot = kNoAdapter;
 }
 
 void Scheduler::DropFinished() {
@@ -278,6 +303,9 @@ void Scheduler::DropFinished() {
   std::erase_if(running_, finished);
   std::erase_if(waiting_, finished);
 }
+
+std::vector<std::string> Scheduler::RunningAdapterNames() const { return AdapterNamesOf(running_); }
+std::vector<std::string> Scheduler::WaitingAdapterNames() const { return AdapterNamesOf(waiting_); }
 
 std::vector<SequenceEvent> Scheduler::TakeEvents() { return std::exchange(events_, {}); }
 

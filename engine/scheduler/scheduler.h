@@ -10,10 +10,12 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/cache/kv_cache.h"
 #include "engine/request.h"
+#include "engine/scheduler/adapter_slots.h"
 #include "engine/scheduler/config.h"
 #include "engine/scheduler/sequence.h"
 #include "engine/scheduler/step.h"
@@ -50,6 +52,9 @@ class Scheduler {
   bool AnyLateMaskIsReady() const;
   int num_running() const { return static_cast<int>(running_.size()); }
   int num_waiting() const { return static_cast<int>(waiting_.size()); }
+  // Sorted, and each once.
+  std::vector<std::string> RunningAdapterNames() const;
+  std::vector<std::string> WaitingAdapterNames() const;
   const EngineCounters& counters() const { return counters_; }
   const KvCache& cache() const { return cache_; }
 
@@ -57,16 +62,17 @@ class Scheduler {
   bool ReservePages(std::vector<StepPart>& parts);
   void PreemptLast();
   void Admit(StepBudget& budget, std::vector<StepPart>& parts);
-  void Start(const SequencePtr& sequence, std::span<const PageKey> hit);
+  void Start(const SequencePtr& sequence, std::span<const PageKey> hit, int32_t adapter_slot);
   void Speculate(std::vector<StepPart>& parts);
   RequestEvent Accept(const StepPart& part, std::span<const SampleResult> results);
   void Report(const SequencePtr& sequence, RequestEvent event);
   void PublishPages(Sequence& sequence);
-  void ReleasePages(Sequence& sequence);
+  void Release(Sequence& sequence);
   void DropFinished();
 
   const SchedulerConfig config_;
   KvCache cache_;
+  AdapterSlots slots_;
   // Both by priority, then by arrival.
   std::deque<SequencePtr> waiting_;
   std::deque<SequencePtr> running_;

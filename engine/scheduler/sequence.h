@@ -57,6 +57,7 @@ struct Sequence {
   int next_logits;              // The first position whose logits are still wanted.
   int pending_row = 0;          // Where the last planned step samples its last row.
   int64_t arrival = 0;
+  int32_t adapter_slot = kNoAdapter;     // Held while it runs.
   std::optional<int> num_cached_tokens;  // Set when first admitted.
   bool mask_is_late = false;             // It sits out steps until its guide is ready.
   bool finished = false;

@@ -35,10 +35,14 @@ Step MakeStep(std::vector<StepPart> parts, const KvCache& cache) {
   std::stable_partition(step.parts.begin(), step.parts.end(),
                         [](const StepPart& part) { return part.num_rows() == 1; });
   step.plan.page_tables.resize(cache.groups().size());
+  const bool adapts = std::any_of(step.parts.begin(), step.parts.end(), [](const StepPart& part) {
+    return part.sequence->adapter_slot != kNoAdapter;
+  });
   for (StepPart& part : step.parts) {
     Sequence& sequence = *part.sequence;
     part.logits_begin = std::min(sequence.next_logits, part.end);
     AddChunk(part, cache, step.plan);
+    if (adapts) step.plan.adapters.push_back(sequence.adapter_slot);
     sequence.num_computed = part.end;  // Drafts count once they are accepted.
     sequence.next_logits = std::max(sequence.next_logits, part.end);
     sequence.pending_row = static_cast<int>(step.plan.logit_rows.size()) - 1;

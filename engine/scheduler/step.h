@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/backend/step_plan.h"
+#include "engine/scheduler/adapter_slots.h"
 #include "engine/scheduler/sequence.h"
 
 namespace nibble {
@@ -31,6 +32,7 @@ struct StepPart {
 struct Step {
   std::vector<StepPart> parts;  // In the order of plan.chunks.
   StepPlan plan;
+  std::vector<AdapterLoad> loads;  // They come before the plan.
   // How many drafts are accepted decides the next step's positions, so that step must wait.
   bool speculates = false;
 

@@ -86,7 +86,7 @@ TEST(SlidingWindow, HoldsOnlyThePagesItSeesAndStillReusesThem) {
 
 TEST(SlidingWindow, AHitNeedsNoPageBehindTheWindow) {
   KvCache cache({4}, /*num_pages=*/4, /*page_size=*/4);
-  PrefixKeys prefix("", 4);
+  PrefixKeys prefix("", {}, 4);
   prefix.Extend(MakeRequest(40, 0).prompt);
   PageTables tables = cache.Attach({});
   for (int page = 0; page < 10; ++page) {
