@@ -30,6 +30,8 @@ bool IsMountPoint(const fs::path& folder) {
          (facts.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
+}  // namespace
+
 void FlushToDisk(const fs::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) RefuseWrite(path, errno);
@@ -38,8 +40,6 @@ void FlushToDisk(const fs::path& path) {
   // Some file systems cannot flush a folder.
   if (cause != 0 && cause != EINVAL) RefuseWrite(path, cause);
 }
-
-}  // namespace
 
 void RefuseWrite(const fs::path& path, int cause) {
   throw Error(ErrorKind::kUnavailable,

@@ -29,6 +29,9 @@ class StagedFolder {
   bool whole_ = false;
 };
 
+// A file's bytes, or a folder's names. Throws as RefuseWrite does.
+void FlushToDisk(const std::filesystem::path& path);
+
 // Throws Error(kUnavailable): "cannot write <path>: <what the errno value means>".
 [[noreturn]] void RefuseWrite(const std::filesystem::path& path, int cause);
 

@@ -88,34 +88,6 @@ void ShortenIds(ordered_json& messages) {
   }
 }
 
-// Each call becomes a turn of its own, followed by its result.
-void SplitParallelCalls(ordered_json& messages) {
-  ordered_json split = ordered_json::array();
-  for (size_t i = 0; i < messages.size(); ++i) {
-    ordered_json turn = std::move(messages[i]);
-    if (turn.is_null()) continue;  // A result that has already moved.
-    if (!HasRole(turn, "assistant") || !turn.contains("tool_calls")) {
-      split.push_back(std::move(turn));
-      continue;
-    }
-    std::multimap<std::string, size_t> results;
-    for (size_t j = i + 1; j < messages.size() && HasRole(messages[j], "tool"); ++j) {
-      results.emplace(messages[j].value("tool_call_id", ""), j);
-    }
-    ordered_json calls = std::move(turn["tool_calls"]);
-    for (ordered_json& call : calls) {
-      const std::string id = call.value("id", "");
-      turn["tool_calls"] = ordered_json::array({std::move(call)});
-      split.push_back(std::exchange(turn, ordered_json{{"role", "assistant"}}));
-      const auto result = results.lower_bound(id);
-      if (result == results.end() || result->first != id) continue;
-      split.push_back(std::move(messages[result->second]));
-      results.erase(result);
-    }
-  }
-  messages = std::move(split);
-}
-
 std::string WriteCalls(const CallFormat& format, const ordered_json& calls) {
   const bool is_list = format.grouping == CallFormat::Grouping::kList;
   const std::string open = std::string(format.open) + (is_list ? "[" : "\n");
@@ -187,6 +159,33 @@ std::string FallbackPrompt(const ordered_json& tools) {
 }
 
 }  // namespace
+
+void SplitParallelCalls(ordered_json& messages) {
+  ordered_json split = ordered_json::array();
+  for (size_t i = 0; i < messages.size(); ++i) {
+    ordered_json turn = std::move(messages[i]);
+    if (turn.is_null()) continue;  // A result that has already moved.
+    if (!HasRole(turn, "assistant") || !turn.contains("tool_calls")) {
+      split.push_back(std::move(turn));
+      continue;
+    }
+    std::multimap<std::string, size_t> results;
+    for (size_t j = i + 1; j < messages.size() && HasRole(messages[j], "tool"); ++j) {
+      results.emplace(messages[j].value("tool_call_id", ""), j);
+    }
+    ordered_json calls = std::move(turn["tool_calls"]);
+    for (ordered_json& call : calls) {
+      const std::string id = call.value("id", "");
+      turn["tool_calls"] = ordered_json::array({std::move(call)});
+      split.push_back(std::exchange(turn, ordered_json{{"role", "assistant"}}));
+      const auto result = results.lower_bound(id);
+      if (result == results.end() || result->first != id) continue;
+      split.push_back(std::move(messages[result->second]));
+      results.erase(result);
+    }
+  }
+  messages = std::move(split);
+}
 
 void AdaptConversation(const Dialect& dialect, ordered_json& messages, ordered_json& tools) {
   if (!dialect.prints_later_systems) MergeSystemMessages(messages);

@@ -14,4 +14,8 @@ namespace nibble {
 void AdaptConversation(const Dialect& dialect, nlohmann::ordered_json& messages,
                        nlohmann::ordered_json& tools);
 
+// The one of those rewritings that adds turns: each call becomes an assistant's message of its own,
+// followed by its result. The first keeps the message's other keys.
+void SplitParallelCalls(nlohmann::ordered_json& messages);
+
 }  // namespace nibble
