@@ -40,6 +40,7 @@ struct TrainingTask {
   const Dataset* training = nullptr;
   const Dataset* validation = nullptr;  // May be absent.
   Hyperparameters hyperparameters;
+  bool recompute = false;  // See TrainerOptions.
 
   // The run goes on from this file if it exists. It is replaced, atomically and durably, after each
   // epoch, once an interval, and on a stop. The caller removes it. Empty keeps no checkpoint.
