@@ -44,4 +44,10 @@ std::filesystem::path FetchModel(const std::string& model, const std::string& re
                       [&](const DownloadProgress& progress) { bar.Show(progress); });
 }
 
+std::filesystem::path FetchAdapter(const std::string& adapter) {
+  ProgressBar bar;
+  return ResolveAdapter(adapter, HubOptions::FromEnvironment(),
+                        [&](const DownloadProgress& progress) { bar.Show(progress); });
+}
+
 }  // namespace nibble

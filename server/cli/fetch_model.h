@@ -1,4 +1,4 @@
-// Finds a model's folder or GGUF file for a command, with a progress bar on standard error if it
+// Finds a model's or an adapter's files for a command, with a progress bar on standard error if it
 // must download.
 #pragma once
 
@@ -8,5 +8,6 @@
 namespace nibble {
 
 std::filesystem::path FetchModel(const std::string& model, const std::string& revision);
+std::filesystem::path FetchAdapter(const std::string& adapter);
 
 }  // namespace nibble

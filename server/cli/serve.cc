@@ -5,6 +5,7 @@
 #include <csignal>
 #include <memory>
 
+#include "server/cli/adapter_flags.h"
 #include "server/cli/address.h"
 #include "server/cli/commands.h"
 #include "server/cli/curl_example.h"
@@ -53,6 +54,7 @@ void Serve(ServeFlags flags) {
   ExitOnStopSignal();
   CheckPorts(flags);
   const std::filesystem::path folder = FetchModel(flags.model, flags.revision);
+  PrepareAdapters(flags);
 
   const auto start = std::chrono::steady_clock::now();
   const ServedModel model = LoadServedModel(folder, flags);
@@ -60,6 +62,7 @@ void Serve(ServeFlags flags) {
   flags.service.sampling = model.sampling;
   flags.service.lora_sites = model.lora_sites;
   Service service(*model.engine, model.tokenizer, model.chat_template, flags.service);
+  LoadAdapterModules(flags.adapters, service.adapters());
   spdlog::info("tool calls: {}", service.model().tool_format);
   DeferStopSignal();
   // gRPC first, so that it is listening by the time that /ready answers.

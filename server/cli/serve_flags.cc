@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "server/cli/adapter_flags.h"
 #include "server/cli/settings.h"
 #include "server/cli/vllm_flags.h"
 
@@ -152,6 +153,7 @@ void AddServeFlags(CLI::App& command, ServeFlags& flags) {
   AddNetworkFlags(command, flags);
   AddDeviceFlags(command, flags.backend);
   AddSchedulingFlags(command, flags);
+  AddAdapterFlags(command, flags);
   AddVllmFlags(command, flags.notes);
   command.footer(
       "Every flag is also a variable: --max-model-len is NIBBLE_MAX_MODEL_LEN.\n"

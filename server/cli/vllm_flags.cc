@@ -31,6 +31,8 @@ constexpr FlagGroup kIdleFlags[] = {
     {"enable-chunked-prefill no-enable-chunked-prefill async-scheduling no-async-scheduling "
      "num-scheduler-steps= scheduling-policy=fcfs|priority",
      "prompts are always run in chunks, by priority and then by arrival"},
+    {"max-cpu-loras= lora-dtype= fully-sharded-loras",
+     "loaded adapters stay in memory, and run in the model's type"},
     {"swap-space= cpu-offload-gb=0", "nothing is moved off the device"},
     {"speculative-config=", "speculation guesses from a request's own text, and changes no token"},
     {"disable-log-requests enable-log-requests no-enable-log-requests disable-log-stats "
@@ -51,7 +53,6 @@ constexpr FlagGroup kIdleFlags[] = {
 };
 
 constexpr FlagGroup kRefusedFlags[] = {
-    {"enable-lora lora-modules= max-loras= max-lora-rank=", "adapters are not served"},
     {"enable-expert-parallel", "mixtures of experts are not served"},
     {"tokenizer= tokenizer-revision= skip-tokenizer-init hf-overrides= rope-scaling= rope-theta= "
      "override-generation-config= disable-sliding-window",

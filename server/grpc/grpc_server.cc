@@ -62,7 +62,11 @@ class InferenceRpcs final : public v1::Inference::CallbackService {
   grpc::ServerUnaryReactor* GetModelInfo(grpc::CallbackServerContext* context,
                                          const v1::GetModelInfoRequest*,
                                          v1::ModelInfo* response) override {
-    return AnswerOnWorker(*context, [this, response] { ToProto(service_.model(), *response); });
+    return AnswerOnWorker(*context, [this, response] {
+      ToProto(service_.model(), *response);
+      for (const ListedModel& adapter : service_.adapters().List())
+        response->add_adapters(adapter.name);
+    });
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "server/http/adapter_routes.h"
 #include "server/http/assets.h"
 #include "server/http/blocks/messages_reply.h"
 #include "server/http/blocks/messages_request.h"
@@ -66,8 +67,10 @@ std::unique_ptr<Responder> AnswerDetokenize(const Call& call) {
   return Immediately(JsonResponse(std::move(body)));
 }
 
-void WriteModel(const std::string& name, const ModelInfo& model, JsonText& json) {
-  json.Raw(R"({"id":)").String(name).Raw(R"(,"object":"model","created":)").Integer(model.created);
+void WriteModel(const ListedModel& listed, const ModelInfo& model, JsonText& json) {
+  json.Raw(R"({"id":)").String(listed.name);
+  json.Raw(R"(,"object":"model","created":)").Integer(listed.created);
+  if (!listed.parent.empty()) json.Raw(R"(,"parent":)").String(listed.parent);
   json.Raw(R"(,"owned_by":"nibble","max_model_len":)").Integer(model.max_model_len).Raw("}");
 }
 
@@ -76,14 +79,16 @@ std::unique_ptr<Responder> AnswerModels(const Call& call) {
   std::string body;
   JsonText json(body);
   json.Raw(R"({"object":"list","has_more":false,"data":)");
-  json.Array(model.names, [&](const std::string& name) { WriteModel(name, model, json); }).Raw("}");
+  json.Array(call.service.ListModels(),
+             [&](const ListedModel& each) { WriteModel(each, model, json); });
+  json.Raw("}");
   return Immediately(JsonResponse(std::move(body)));
 }
 
 std::unique_ptr<Responder> AnswerModel(const Call& call) {
   std::string body;
   JsonText json(body);
-  WriteModel(call.service.ResolveModel(call.argument), call.service.model(), json);
+  WriteModel(call.service.DescribeModel(call.argument), call.service.model(), json);
   return Immediately(JsonResponse(std::move(body)));
 }
 
@@ -127,6 +132,8 @@ constexpr Route kRoutes[] = {
     {"POST", "/detokenize", AnswerDetokenize},
     {"GET", "/v1/models", AnswerModels, Access::kKey, Thread::kConnection},
     {"GET", "/v1/models/{model}", AnswerModel, Access::kKey, Thread::kConnection},
+    {"POST", "/v1/load_lora_adapter", AnswerLoadAdapter, Access::kAdmin, Thread::kDisk},
+    {"POST", "/v1/unload_lora_adapter", AnswerUnloadAdapter, Access::kAdmin, Thread::kDisk},
     // Orchestrators and routers send no key.
     {"GET", "/health", AnswerHealth, Access::kOpen, Thread::kConnection},
     {"GET", "/ready", AnswerReady, Access::kOpen, Thread::kConnection},

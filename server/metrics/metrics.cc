@@ -7,6 +7,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <array>
+#include <chrono>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -75,6 +76,28 @@ class MetricCatalog {
   prometheus::Registry registry_;
 };
 
+namespace {
+
+std::string JoinWithCommas(const std::vector<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text.append(text.empty() ? "" : ",").append(name);
+  return text;
+}
+
+// Routers read its labels, and trust the series with the latest time. Made anew for each scrape, it
+// is always one series.
+std::string RenderAdapterInfo(const EngineStats& engine, int max_adapters) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  MetricCatalog catalog({{"max_lora", std::to_string(max_adapters)},
+                         {"running_lora_adapters", JoinWithCommas(engine.running_adapters)},
+                         {"waiting_lora_adapters", JoinWithCommas(engine.waiting_adapters)}});
+  catalog.AddGauge("lora_requests_info", "The adapters in use, at this Unix time.")
+      .Set(now.count());
+  return catalog.Render();
+}
+
+}  // namespace
+
 struct Metrics::Series : MetricCatalog {
   Series(const std::string& model_name, int max_context)
       : MetricCatalog({{"model_name", model_name}, {"engine", "0"}}),
@@ -85,6 +108,7 @@ struct Metrics::Series : MetricCatalog {
   }
 
   const Buckets counts;
+  int max_adapters = 0;
   std::mutex render_mutex;
 
   Gauge& running = AddGauge("num_requests_running", "Sequences in the running batch.");
@@ -126,6 +150,7 @@ struct Metrics::Series : MetricCatalog {
 
 Metrics::Metrics(const std::string& model_name, const BackendInfo& backend)
     : series_(std::make_unique<Series>(model_name, backend.max_context)) {
+  series_->max_adapters = backend.max_adapters;
   const prometheus::Labels shape = {{"block_size", std::to_string(backend.page_size)},
                                     {"num_gpu_blocks", std::to_string(backend.num_pages)}};
   series_->AddGauge("cache_config_info", "The KV cache's pages, on any device.", shape).Set(1);
@@ -168,7 +193,8 @@ std::string Metrics::Render(const EngineStats& engine) {
   RaiseTo(series.drafts, engine.counters.drafts);
   RaiseTo(series.draft_tokens, engine.counters.draft_tokens);
   RaiseTo(series.accepted_tokens, engine.counters.accepted_draft_tokens);
-  return series.Render();
+  return series.Render() +
+         (series.max_adapters > 0 ? RenderAdapterInfo(engine, series.max_adapters) : "");
 }
 
 }  // namespace nibble

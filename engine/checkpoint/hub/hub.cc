@@ -26,11 +26,13 @@ constexpr const char* kHubGptqConfig = "quantize_config.json";
 constexpr const char* kHubTokenizer = "tokenizer.json";
 constexpr const char* kHubWeights = "model.safetensors";
 constexpr const char* kHubShardIndex = "model.safetensors.index.json";
+constexpr const char* kHubAdapterConfig = "adapter_config.json";
+constexpr const char* kHubAdapterWeights = "adapter_model.safetensors";
 constexpr std::array kHubOptionalFiles = {
     "generation_config.json",  kHubGptqConfig,        "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"};
 
-enum class HubFiles { kAll, kConfig };
+enum class HubFiles { kAll, kConfig, kAdapter };
 
 std::set<std::string> ReadShardNames(const std::filesystem::path& index_path) {
   const nlohmann::json index = ReadJsonFile(index_path);
@@ -51,9 +53,13 @@ std::set<std::string> ReadShardNames(const std::filesystem::path& index_path) {
 
 // The snapshot of `revision`, if it has every file that a model cannot do without.
 std::optional<std::filesystem::path> FindCachedModel(const HubCache& cache,
-                                                     const std::string& revision) {
+                                                     const std::string& revision, HubFiles files) {
   const std::optional<std::string> commit = cache.CommitOf(revision);
   const auto has = [&](const std::string& name) { return cache.Has(*commit, name); };
+  if (files == HubFiles::kAdapter) {
+    if (!commit || !has(kHubAdapterConfig) || !has(kHubAdapterWeights)) return std::nullopt;
+    return cache.Snapshot(*commit);
+  }
   if (!commit || !has(kHubConfig) || !has(kHubTokenizer)) return std::nullopt;
   if (!has(kHubWeights)) {
     if (!has(kHubShardIndex)) return std::nullopt;
@@ -73,9 +79,18 @@ class SnapshotFetcher {
 
   std::filesystem::path FetchRevision(const std::string& revision, HubFiles files) {
     revision_ = revision;
-    commit_ = IsCommitHash(revision) ? revision : FindCommit(revision);
-    Require(kHubConfig);
+    const char* const config = files == HubFiles::kAdapter ? kHubAdapterConfig : kHubConfig;
+    commit_ = IsCommitHash(revision) ? revision : FindCommit(revision, config);
+    Require(config);
     if (files == HubFiles::kConfig) return FinishWithoutWeights();
+    files == HubFiles::kAdapter ? Require(kHubAdapterWeights) : FetchTokenizerAndWeights();
+    // Last of all, so that the older snapshot stays in use until this one is whole.
+    cache_.SetCommit(revision, commit_);
+    return cache_.Snapshot(commit_);
+  }
+
+ private:
+  void FetchTokenizerAndWeights() {
     Require(kHubTokenizer);
     for (const char* name : kHubOptionalFiles) Fetch(name);
     if (cache_.Has(commit_, kHubShardIndex) || !Fetch(kHubWeights)) {
@@ -84,12 +99,8 @@ class SnapshotFetcher {
         Require(shard);
       }
     }
-    // Last of all, so that the older snapshot stays in use until this one is whole.
-    cache_.SetCommit(revision, commit_);
-    return cache_.Snapshot(commit_);
   }
 
- private:
   // The revision is left pointing where it did, since this snapshot may not be whole.
   std::filesystem::path FinishWithoutWeights() {
     const auto exists = [&](const char* name) { return client_.Describe(commit_, name).exists; };
@@ -100,10 +111,10 @@ class SnapshotFetcher {
     return cache_.Snapshot(commit_);
   }
 
-  std::string FindCommit(const std::string& revision) {
-    const RemoteFile config = client_.Describe(revision, kHubConfig);
+  std::string FindCommit(const std::string& revision, const char* config_name) {
+    const RemoteFile config = client_.Describe(revision, config_name);
     if (config.exists) return config.commit;
-    if (!config.commit.empty()) RefuseWithout(kHubConfig);
+    if (!config.commit.empty()) RefuseWithout(config_name);
     throw HubFault(ErrorKind::kNotFound,
                    repository_ + " is not a folder here, and the hub has no model of that name " +
                        "at revision " + revision + ": check the spelling");
@@ -147,7 +158,7 @@ std::filesystem::path ResolveHubModel(const std::string& repository, const std::
   const HubCache cache(options.cache, repository);
   const GgufChoice gguf{repository, revision, tag};
   const std::optional<std::filesystem::path> cached =
-      tag.empty() ? FindCachedModel(cache, revision) : FindCachedGguf(gguf, cache);
+      tag.empty() ? FindCachedModel(cache, revision, files) : FindCachedGguf(gguf, cache);
   if (cached && (options.offline || !cache.IsWritable())) return *cached;
   if (options.offline) {
     throw Error(ErrorKind::kNotFound,
@@ -215,6 +226,17 @@ std::filesystem::path ResolveModel(const std::string& model, const std::string& 
 std::filesystem::path ResolveModelConfig(const std::string& model, const std::string& revision,
                                          const HubOptions& options) {
   return ResolveFiles(model, revision, options, {}, HubFiles::kConfig);
+}
+
+std::filesystem::path ResolveAdapter(const std::string& adapter, const HubOptions& options,
+                                     const ProgressCallback& progress) {
+  std::error_code ignored;
+  if (std::filesystem::exists(adapter, ignored)) return adapter;
+  if (!IsRepositoryName(adapter)) {
+    throw Error(ErrorKind::kNotFound,
+                "the adapter '" + adapter + "' is neither a folder nor a Hugging Face name");
+  }
+  return ResolveHubModel(adapter, "", "main", options, progress, HubFiles::kAdapter);
 }
 
 }  // namespace nibble

@@ -55,4 +55,8 @@ std::filesystem::path ResolveModel(const std::string& model, const std::string& 
 std::filesystem::path ResolveModelConfig(const std::string& model, const std::string& revision,
                                          const HubOptions& options);
 
+// Like ResolveModel, for a PEFT adapter: a folder, or a hub name at its main branch.
+std::filesystem::path ResolveAdapter(const std::string& adapter, const HubOptions& options,
+                                     const ProgressCallback& progress = {});
+
 }  // namespace nibble
