@@ -17,6 +17,7 @@ Run RunLoad(Client& client, const Load& load, const PromptSource& next_prompt,
   double next_arrival = start;
   double next_tick = start + kTickSeconds;
 
+  RequestOptions request = options;
   Run run;
   while (Now() < deadline) {
     const int num_sent = static_cast<int>(run.traces.size());
@@ -28,7 +29,8 @@ Run RunLoad(Client& client, const Load& load, const PromptSource& next_prompt,
       next_tick = Now() + kTickSeconds;
     }
     if (more && (poisson ? Now() >= next_arrival : num_open < load.concurrency)) {
-      client.Send(next_prompt(), options, run.traces.emplace_back());
+      if (!load.models.empty()) request.model = load.models[num_sent % load.models.size()];
+      client.Send(next_prompt(), request, run.traces.emplace_back());
       // From the last arrival and not from now, so that a delay here does not lower the rate.
       if (poisson) next_arrival += std::exponential_distribution<double>(load.rate)(random);
       client.Poll(Now());  // Replies are timed as they come, also while a burst goes out.

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "server/bench/client.h"
 
@@ -17,6 +19,8 @@ struct Load {
   int num_prompts = 0;
   double max_seconds = 0;  // Then the open requests are cut.
   uint64_t seed = 0;       // Of the arrivals.
+  // If given, requests take these in turn, in place of the options' model.
+  std::vector<std::string> models;
 };
 
 struct Run {

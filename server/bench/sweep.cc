@@ -78,7 +78,9 @@ Report StartReport(const SweepOptions& options, Client& client) {
   report.prompt_file = options.prompt_file;
   report.shape = options.shape;
   report.options = options.request;
-  if (report.options.model.empty()) report.options.model = client.FindModel();
+  std::string& title = report.options.model;
+  for (const std::string& model : options.models) title += (title.empty() ? "" : ", ") + model;
+  if (title.empty()) title = client.FindModel();
   if (options.prompt_file.empty()) report.options.ignore_eos = true;
   // A new seed for each test, or the second would find the first's prompts in the prefix cache.
   report.seed = options.seed ? *options.seed : std::random_device()();
@@ -111,6 +113,7 @@ void RunSweep(const SweepOptions& options, const std::function<bool()>& interrup
   for (Load load : loads) {
     load.max_seconds = options.max_seconds;
     load.seed = seeds();
+    if (options.models.size() > 1) load.models = options.models;
     const PromptSource prompts =
         from_file.empty() ? SyntheticPrompts(options.shape, seeds()) : file_prompts;
     const Summary& point =

@@ -15,7 +15,8 @@ struct SweepOptions {
   std::string url = "http://127.0.0.1:8000";
   std::string grpc_address;  // If given, in place of `url`.
   std::string api_key;
-  RequestOptions request;  // Without a model, the server is asked.
+  std::vector<std::string> models;  // Requests take them in turn. Without any, the server is asked.
+  RequestOptions request;
   PromptShape shape;
   std::string prompt_file;
   std::vector<int> concurrencies = {1};

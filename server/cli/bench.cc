@@ -50,7 +50,10 @@ void AddTargetFlags(CLI::App& command, bench::SweepOptions& options) {
   command.add_option("--api-key", options.api_key, "Sent as a bearer token")
       ->envname("NIBBLE_API_KEY")
       ->check(CheckBenchKey);
-  command.add_option("--model", options.request.model, "By default, the first that it lists");
+  command
+      .add_option("--model", options.models,
+                  "By default, the first that it lists; if repeated, requests take them in turn")
+      ->allow_extra_args(false);
 }
 
 void AddLoadFlags(CLI::App& command, bench::SweepOptions& options) {

@@ -188,6 +188,12 @@ def test_flags_reach_the_request_and_a_seed_repeats_it(mock, bench):
     }
 
 
+def test_requests_take_several_models_in_turn(mock, bench):
+    result = bench(mock.flag, "--model=a", "--model", "b,c", "--model=d", "--num-prompts=5")
+    assert [body["model"] for _, body in mock.requests] == ["a", "b,c", "d", "a", "b,c"]
+    assert result.stdout.startswith("a, b,c, d at ")
+
+
 def test_a_prompt_of_many_megabytes_arrives_whole(mock, bench):
     bench(mock.flag, "--input-len=1600000", "--num-prompts=1")
     assert [len(body["prompt"]) for _, body in mock.requests] == [1600000]
