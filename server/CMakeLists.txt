@@ -9,7 +9,8 @@ nibble_library(server_metrics FOLDERS metrics USES server_layer PkgConfig::PROME
 nibble_library(server_service FOLDERS service
   USES server_metrics engine_adapters engine_grammar OpenSSL::Crypto)
 # Beast is slow to compile, so it has a library of its own that the routes do not depend on.
-nibble_library(server_wire FOLDERS http/wire USES server_layer Boost::headers Threads::Threads)
+nibble_library(server_wire FOLDERS http/wire
+  USES server_layer engine_base Boost::headers OpenSSL::SSL Threads::Threads)
 set_target_properties(server_wire PROPERTIES UNITY_BUILD ON)
 nibble_library(server_http FOLDERS http http/blocks
   USES server_service server_wire PkgConfig::UTF8PROC)

@@ -6,6 +6,7 @@
 
 #include "server/bench/prompts.h"
 #include "server/bench/trace.h"
+#include "server/service/client_access.h"
 
 namespace nibble::bench {
 
@@ -39,10 +40,10 @@ class Client {
   virtual void CancelAll() = 0;
 };
 
-// For any OpenAI-style server. `url` may end in /v1; an empty key is not sent.
-std::unique_ptr<Client> MakeHttpClient(const std::string& url, const std::string& api_key);
+// For any OpenAI-style server. `url` may end in /v1.
+std::unique_ptr<Client> MakeHttpClient(const std::string& url, const ClientAccess& access);
 
 // For nibble's gRPC API at "host:port".
-std::unique_ptr<Client> MakeGrpcClient(const std::string& address, const std::string& api_key);
+std::unique_ptr<Client> MakeGrpcClient(const std::string& address, const ClientAccess& access);
 
 }  // namespace nibble::bench

@@ -5,6 +5,7 @@
 #include "engine/base/error.h"
 #include "nibble/v1/inference.grpc.pb.h"
 #include "server/bench/client.h"
+#include "server/grpc/client_channel.h"
 
 namespace nibble::bench {
 namespace {
@@ -43,13 +44,10 @@ v1::GenerateRequest MakeGrpcRequest(const Prompt& prompt, const RequestOptions& 
 
 class GrpcClient final : public Client {
  public:
-  GrpcClient(std::string address, std::string api_key)
-      : address_(std::move(address)), api_key_(std::move(api_key)) {
-    grpc::ChannelArguments arguments;
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy would be timed with the server.
-    stub_ = v1::Inference::NewStub(
-        grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments));
-  }
+  GrpcClient(const std::string& address, const ClientAccess& access)
+      : address_(address),
+        api_key_(access.api_key),
+        stub_(v1::Inference::NewStub(OpenChannel(address, access))) {}
 
   ~GrpcClient() override { CancelAll(); }
 
@@ -139,8 +137,8 @@ class GrpcClient final : public Client {
 
 }  // namespace
 
-std::unique_ptr<Client> MakeGrpcClient(const std::string& address, const std::string& api_key) {
-  return std::make_unique<GrpcClient>(address, api_key);
+std::unique_ptr<Client> MakeGrpcClient(const std::string& address, const ClientAccess& access) {
+  return std::make_unique<GrpcClient>(address, access);
 }
 
 }  // namespace nibble::bench

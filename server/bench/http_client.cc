@@ -24,7 +24,12 @@ constexpr size_t kMaxPlainBodyBytes = size_t{4} << 20;
 // One request. With a trace, a successful reply is a stream; any other reply is kept as text.
 class Transfer {
  public:
-  Transfer(const std::string& url, curl_slist* headers, Trace* trace) : trace_(trace) {
+  Transfer(const std::string& url, curl_slist* headers, const std::string& ca_file, Trace* trace)
+      : trace_(trace) {
+    if (!ca_file.empty()) {
+      curl_easy_setopt(handle(), CURLOPT_CAINFO, ca_file.c_str());
+      curl_easy_setopt(handle(), CURLOPT_CAPATH, nullptr);
+    }
     curl_easy_setopt(handle(), CURLOPT_URL, url.c_str());
     curl_easy_setopt(handle(), CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(handle(), CURLOPT_DISALLOW_USERNAME_IN_URL, 1L);  // Reports show the URL.
@@ -104,12 +109,13 @@ std::string ApiRoot(std::string url) {
 
 class HttpClient final : public Client {
  public:
-  HttpClient(const std::string& url, const std::string& api_key) : root_(ApiRoot(url)) {
+  HttpClient(const std::string& url, const ClientAccess& access)
+      : root_(ApiRoot(url)), ca_file_(access.ca_file) {
     if (epoll_ < 0 || !multi_) throw Error(ErrorKind::kInternal, "cannot set up the HTTP client");
     headers_ = curl_slist_append(headers_, "Content-Type: application/json");
     headers_ = curl_slist_append(headers_, "Expect:");  // Or a long prompt costs a round trip more.
-    if (!api_key.empty()) {
-      headers_ = curl_slist_append(headers_, ("Authorization: Bearer " + api_key).c_str());
+    if (!access.api_key.empty()) {
+      headers_ = curl_slist_append(headers_, ("Authorization: Bearer " + access.api_key).c_str());
     }
     curl_multi_setopt(multi_, CURLMOPT_SOCKETFUNCTION, &HttpClient::OnSocket);
     curl_multi_setopt(multi_, CURLMOPT_SOCKETDATA, this);
@@ -126,7 +132,7 @@ class HttpClient final : public Client {
 
   std::string FindModel() override {
     const std::string url = root_ + "/models";
-    Transfer transfer(url, headers_, nullptr);
+    Transfer transfer(url, headers_, ca_file_, nullptr);
     curl_easy_setopt(transfer.handle(), CURLOPT_TIMEOUT, long{kConnectSeconds});
     const std::string failure = transfer.Failure(curl_easy_perform(transfer.handle()));
     std::string model = FirstOpenAiModel(transfer.body());
@@ -139,7 +145,7 @@ class HttpClient final : public Client {
   void Send(const Prompt& prompt, const RequestOptions& options, Trace& trace) override {
     const bool chat = std::holds_alternative<Messages>(prompt.input);
     auto transfer = std::make_unique<Transfer>(
-        root_ + (chat ? "/chat/completions" : "/completions"), headers_, &trace);
+        root_ + (chat ? "/chat/completions" : "/completions"), headers_, ca_file_, &trace);
     CURL* const handle = transfer->handle();
     transfer->SetRequestBody(OpenAiRequestBody(prompt, options));
     transfers_.emplace(handle, std::move(transfer));
@@ -198,6 +204,7 @@ class HttpClient final : public Client {
   }
 
   const std::string root_;
+  const std::string ca_file_;
   const int epoll_ = epoll_create1(EPOLL_CLOEXEC);
   CURLM* const multi_ = curl_multi_init();
   curl_slist* headers_ = nullptr;
@@ -207,9 +214,9 @@ class HttpClient final : public Client {
 
 }  // namespace
 
-std::unique_ptr<Client> MakeHttpClient(const std::string& url, const std::string& api_key) {
+std::unique_ptr<Client> MakeHttpClient(const std::string& url, const ClientAccess& access) {
   curl_global_init(CURL_GLOBAL_DEFAULT);
-  return std::make_unique<HttpClient>(url, api_key);
+  return std::make_unique<HttpClient>(url, access);
 }
 
 }  // namespace nibble::bench

@@ -94,8 +94,8 @@ void RunSweep(const SweepOptions& options, const std::function<bool()>& interrup
   if (!options.prompt_file.empty()) from_file = ReadPromptFile(options.prompt_file, options.shape);
   const std::vector<Load> loads = PlanLoads(options, static_cast<int>(from_file.size()));
   const auto client = options.grpc_address.empty()
-                          ? MakeHttpClient(options.url, options.api_key)
-                          : MakeGrpcClient(options.grpc_address, options.api_key);
+                          ? MakeHttpClient(options.url, options.access)
+                          : MakeGrpcClient(options.grpc_address, options.access);
   Report report = StartReport(options, *client);
   // A wrong path should show before the test, not after it.
   for (const auto& path : {options.json_file, options.svg_file})

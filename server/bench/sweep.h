@@ -14,7 +14,7 @@ namespace nibble::bench {
 struct SweepOptions {
   std::string url = "http://127.0.0.1:8000";
   std::string grpc_address;  // If given, in place of `url`.
-  std::string api_key;
+  ClientAccess access;
   std::vector<std::string> models;  // Requests take them in turn. Without any, the server is asked.
   RequestOptions request;
   PromptShape shape;

@@ -1,5 +1,4 @@
 // `nibble bench`: the flags of the load generator.
-#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <memory>
@@ -8,6 +7,7 @@
 
 #include "server/bench/openai.h"
 #include "server/bench/sweep.h"
+#include "server/cli/client_flags.h"
 #include "server/cli/commands.h"
 #include "server/cli/stop_signal.h"
 
@@ -29,13 +29,6 @@ CLI::Validator Between(double low, double high) {
   return {check, ""};
 }
 
-// The key is written into a header, which a line end would split.
-std::string CheckBenchKey(const std::string& key) {
-  const bool plain =
-      std::all_of(key.begin(), key.end(), [](char c) { return c >= ' ' && c <= '~'; });
-  return plain ? "" : "must be printable ASCII";
-}
-
 // An unset shell variable must not quietly choose another server, or other prompts.
 std::string CheckGiven(const std::string& text) { return text.empty() ? "must not be empty" : ""; }
 
@@ -47,9 +40,7 @@ void AddTargetFlags(CLI::App& command, bench::SweepOptions& options) {
       ->type_name("HOST:PORT")
       ->check(CheckGiven)
       ->excludes(url);
-  command.add_option("--api-key", options.api_key, "Sent as a bearer token")
-      ->envname("NIBBLE_API_KEY")
-      ->check(CheckBenchKey);
+  AddClientFlags(command, options.access);
   command
       .add_option("--model", options.models,
                   "By default, the first that it lists; if repeated, requests take them in turn")
@@ -115,6 +106,11 @@ void AddPromptFlags(CLI::App& command, bench::SweepOptions& options) {
 void Bench(const bench::SweepOptions& options) {
   if (options.shape.shared_prefix_len > options.shape.input_len) {
     throw CLI::ValidationError("--shared-prefix-len is part of --input-len, and cannot exceed it");
+  }
+  // The key must not go out in plain text when TLS was asked for.
+  const bool wants_tls = options.access.tls || !options.access.ca_file.empty();
+  if (wants_tls && options.grpc_address.empty() && !options.url.starts_with("https://")) {
+    throw CLI::ValidationError("with --tls or --ca-file, --url must begin with https://");
   }
   std::signal(SIGPIPE, SIG_IGN);  // A server that hangs up is a failed request.
   ExitOnStopSignal();

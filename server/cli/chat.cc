@@ -12,6 +12,7 @@
 #include <memory>
 #include <utility>
 
+#include "server/cli/client_flags.h"
 #include "server/cli/commands.h"
 #include "server/cli/terminal.h"
 #include "server/grpc/chat_client.h"
@@ -23,7 +24,7 @@ namespace {
 
 struct ChatFlags {
   std::string address = fmt::format("127.0.0.1:{}", GrpcOptions().port);
-  std::string api_key;
+  ClientAccess access;
   std::string system;
   ChatSettings settings;
 };
@@ -114,7 +115,7 @@ void Ask(ChatClient& client, const ChatSettings& settings, const std::string& qu
 }
 
 void Chat(const ChatFlags& flags) {
-  ChatClient client(flags.address, flags.api_key);
+  ChatClient client(flags.address, flags.access);
   const std::string served = client.FindModel();
   const bool interactive = isatty(STDIN_FILENO) != 0;
   if (interactive) {
@@ -143,12 +144,6 @@ void Chat(const ChatFlags& flags) {
   if (interactive) std::cerr << '\n';
 }
 
-// The key is written into a header.
-std::string CheckChatKey(const std::string& key) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
-  return std::all_of(key.begin(), key.end(), is_plain) ? "" : "must be printable ASCII";
-}
-
 }  // namespace
 
 void AddChatCommand(CLI::App& program) {
@@ -158,9 +153,7 @@ void AddChatCommand(CLI::App& program) {
   command.add_option("--grpc", flags->address, "The server's gRPC address")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  command.add_option("--api-key", flags->api_key, "The server's key")
-      ->envname("NIBBLE_API_KEY")
-      ->check(CheckChatKey);
+  AddClientFlags(command, flags->access);
   command.add_option("--model", settings.model, "By default, the first that it serves");
   command.add_option("--system", flags->system, "A system message");
   command.add_option("--max-tokens", settings.max_tokens,

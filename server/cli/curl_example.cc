@@ -28,15 +28,16 @@ bool CanChat(const ChatTemplate& chat_template, const nlohmann::ordered_json& me
 
 }  // namespace
 
-std::string CurlExample(const std::string& host, int port, const ServiceOptions& service,
-                        const ChatTemplate& chat_template) {
+std::string CurlExample(const std::string& host, int port, bool is_tls,
+                        const ServiceOptions& service, const ChatTemplate& chat_template) {
   using OrderedJson = nlohmann::ordered_json;
   const OrderedJson messages = {{{"role", "user"}, {"content", "Why is the sky blue?"}}};
   const bool chat = CanChat(chat_template, messages);
   OrderedJson body = {{"model", service.model_names.front()}, {"max_tokens", 64}};
   body[chat ? "messages" : "prompt"] = chat ? messages : OrderedJson("The sky is blue because");
   const bool any_address = host == "0.0.0.0" || host == "::";
-  const std::string url = "http://" + HostAndPort(any_address ? "localhost" : host, port) +
+  const std::string url = (is_tls ? "https://" : "http://") +
+                          HostAndPort(any_address ? "localhost" : host, port) +
                           (chat ? "/v1/chat/completions" : "/v1/completions");
   return fmt::format(
       "curl {} -H 'Content-Type: application/json'{} -d {}", ShellQuote(url),

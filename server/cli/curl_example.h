@@ -10,7 +10,7 @@ namespace nibble {
 
 // One line for a POSIX shell: a chat if the template can render one, else a raw completion. It
 // names a variable in place of the key.
-std::string CurlExample(const std::string& host, int port, const ServiceOptions& service,
-                        const ChatTemplate& chat_template);
+std::string CurlExample(const std::string& host, int port, bool is_tls,
+                        const ServiceOptions& service, const ChatTemplate& chat_template);
 
 }  // namespace nibble

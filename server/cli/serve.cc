@@ -1,6 +1,7 @@
 // `nibble serve`: loads a model and answers over HTTP and gRPC until it is told to stop.
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <memory>
@@ -10,17 +11,17 @@
 #include "server/cli/commands.h"
 #include "server/cli/curl_example.h"
 #include "server/cli/fetch_model.h"
+#include "server/cli/lifetime.h"
 #include "server/cli/serve_flags.h"
 #include "server/cli/served_model.h"
 #include "server/cli/stop_signal.h"
+#include "server/cli/version.h"
 #include "server/grpc/grpc_server.h"
 #include "server/http/http_server.h"
 #include "server/service/service.h"
 
 namespace nibble {
 namespace {
-
-constexpr std::chrono::milliseconds kFailureCheckInterval{250};
 
 void CheckPorts(const ServeFlags& flags) {
   if (flags.http.port != 0 && flags.http.port == flags.grpc_port) {
@@ -30,25 +31,23 @@ void CheckPorts(const ServeFlags& flags) {
   CheckCanListen(flags.http.host, flags.grpc_port, "--grpc-port");
 }
 
-// Returns once a stop signal has come and the open requests have ended. Throws if the engine fails,
-// so that a supervisor restarts the process.
-void ServeUntilStopped(Service& service, const Engine& engine, std::chrono::seconds grace) {
-  while (!engine.stats().failure) {
-    if (WaitForStopSignal(kFailureCheckInterval)) {
-      spdlog::info("stopping: open requests have {} s to finish; a second signal ends them now",
-                   grace.count());
-      break;
-    }
-  }
-  const int num_cut = service.Drain(grace);
-  if (const auto failure = engine.stats().failure) {
-    throw Error(ErrorKind::kInternal, "the engine failed: " + *failure);
-  }
-  if (num_cut > 0) spdlog::warn("requests cut short: {}", num_cut);
+void LimitConnections(ServeFlags& flags, const Engine& engine) {
+  size_t& limit = flags.http.max_connections;
+  limit = flags.max_connections > 0 ? flags.max_connections
+                                    : std::max<size_t>(limit, 2 * engine.max_requests());
+}
+
+GrpcOptions GrpcOptionsOf(const ServeFlags& flags) {
+  return {.host = flags.http.host,
+          .port = flags.grpc_port,
+          .tls = flags.http.tls,
+          .max_calls = flags.http.max_connections};
 }
 
 void Serve(ServeFlags flags) {
   spdlog::set_level(flags.log_level);
+  SetUpLog(flags.log_format, flags.log_requests);
+  spdlog::info("{}", VersionLine());
   for (const std::string& note : flags.notes) spdlog::info("{}", note);
   std::signal(SIGPIPE, SIG_IGN);  // A client or a log reader that leaves is no reason to die.
   ExitOnStopSignal();
@@ -64,18 +63,35 @@ void Serve(ServeFlags flags) {
   Service service(*model.engine, model.tokenizer, model.chat_template, flags.service);
   LoadAdapterModules(flags.adapters, service.adapters());
   spdlog::info("tool calls: {}", service.model().tool_format);
+  spdlog::info("keys: {} for the API, {} for admins", flags.service.api_keys.size(),
+               flags.service.admin_keys.size());
+  LimitConnections(flags, *model.engine);
   DeferStopSignal();
   // gRPC first, so that it is listening by the time that /ready answers.
   const std::string& host = flags.http.host;
-  const GrpcServer grpc(service, {.host = host, .port = flags.grpc_port});
+  const GrpcServer grpc(service, GrpcOptionsOf(flags));
   const HttpServer http(service, flags.http);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  spdlog::info("ready in {:.2f} s: HTTP on http://{}, gRPC on {}", elapsed.count(),
-               HostAndPort(host, http.port()), HostAndPort(host, grpc.port()));
-  spdlog::info("open the HTTP address in a browser to chat, or try it with:\n\n  {}\n",
-               CurlExample(host, http.port(), flags.service, model.chat_template));
+  const bool is_tls = flags.http.tls.has_value();
+  spdlog::info("ready in {:.2f} s: HTTP on {}://{}, gRPC on {}", elapsed.count(),
+               is_tls ? "https" : "http", HostAndPort(host, http.port()),
+               HostAndPort(host, grpc.port()));
+  spdlog::info("open the HTTP address in a browser to chat, or try it with:\n\n{}\n",
+               CurlExample(host, http.port(), is_tls, flags.service, model.chat_template));
 
-  ServeUntilStopped(service, *model.engine, std::chrono::seconds(flags.shutdown_seconds));
+  ServeUntilStopped(service, *model.engine,
+                    {.delay = std::chrono::seconds(flags.shutdown_delay_seconds),
+                     .grace = std::chrono::seconds(flags.shutdown_seconds)});
+}
+
+// The program's own last words are plain text, which a collector of JSON would drop.
+void ServeAndLogFailure(const ServeFlags& flags) {
+  try {
+    Serve(flags);
+  } catch (const std::exception& failure) {
+    if (flags.log_format == LogFormat::kJson) spdlog::critical("{}", failure.what());
+    throw;
+  }
 }
 
 }  // namespace
@@ -86,7 +102,7 @@ void AddServeCommand(CLI::App& program) {
   AddServeFlags(command, *flags);
   command.callback([&command, flags] {
     CompleteServeFlags(command, *flags);
-    Serve(*flags);
+    ServeAndLogFailure(*flags);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "server/cli/access_flags.h"
 #include "server/cli/adapter_flags.h"
 #include "server/cli/settings.h"
 #include "server/cli/vllm_flags.h"
@@ -72,15 +73,16 @@ void AddNetworkFlags(CLI::App& command, ServeFlags& flags) {
       ->capture_default_str();
   AddNumber(command, "--port", flags.http.port, 0, kMaxPort, "For HTTP; 0 takes a free port");
   AddNumber(command, "--grpc-port", flags.grpc_port, 0, kMaxPort, "For gRPC; 0 takes a free port");
-  command.add_option("--api-key", flags.service.api_keys, "Require this key; repeat for several")
-      ->check(CheckNotEmpty)
-      ->allow_extra_args(false);
+  AddNumber(command, "--max-connections", flags.max_connections, 1, kMaxCount,
+            "HTTP connections, and gRPC calls; by default, 16384 or twice a full queue");
   command.add_option("--allowed-hosts", flags.http.allowed_hosts,
                      "Names that the Host header may carry besides localhost; * is any");
   command.add_option("--allowed-origins", flags.http.allowed_origins,
                      "Origins whose web pages may call the server (CORS); * is any");
+  AddNumber(command, "--shutdown-delay", flags.shutdown_delay_seconds, 0, kMaxCount,
+            "Seconds after SIGTERM or SIGINT for which it is unready, but still takes requests");
   AddNumber(command, "--shutdown-timeout", flags.shutdown_seconds, 0, kMaxCount,
-            "Seconds that open requests get to finish after SIGTERM or SIGINT");
+            "Seconds that open requests then get to finish");
 }
 
 void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {
@@ -96,6 +98,20 @@ void AddSchedulingFlags(CLI::App& command, ServeFlags& flags) {
                    "Reuse the pages of equal prefixes (on by default)");
   command.add_flag("--speculation,!--no-speculation", flags.engine.speculation,
                    "Guess repeated text ahead, with unchanged results (on by default)");
+}
+
+void AddLogFlags(CLI::App& command, ServeFlags& flags) {
+  command.option_defaults()->group("Log");
+  AddChoice(command, "--log-level", flags.log_level,
+            {{"debug", spdlog::level::debug},
+             {"info", spdlog::level::info},
+             {"warning", spdlog::level::warn},
+             {"error", spdlog::level::err}},
+            "The least level that is logged");
+  AddChoice(command, "--log-format", flags.log_format,
+            {{"text", LogFormat::kText}, {"json", LogFormat::kJson}}, "json is one object a line");
+  command.add_flag("--enable-log-requests,!--no-enable-log-requests,!--disable-log-requests",
+                   flags.log_requests, "A line for each request (on by default)");
 }
 
 }  // namespace
@@ -143,17 +159,13 @@ void AddServeFlags(CLI::App& command, ServeFlags& flags) {
       ->check(CLI::Validator(CLI::ExistingFile).description(""))
       ->type_name("FILE")
       ->configurable(false);
-  AddChoice(command, "--log-level", flags.log_level,
-            {{"debug", spdlog::level::debug},
-             {"info", spdlog::level::info},
-             {"warning", spdlog::level::warn},
-             {"error", spdlog::level::err}},
-            "The least level that is logged");
   AddModelFlags(command, flags);
   AddNetworkFlags(command, flags);
+  AddAccessFlags(command, flags);
   AddDeviceFlags(command, flags.backend);
   AddSchedulingFlags(command, flags);
   AddAdapterFlags(command, flags);
+  AddLogFlags(command, flags);
   AddVllmFlags(command, flags.notes);
   command.footer(
       "Every flag is also a variable: --max-model-len is NIBBLE_MAX_MODEL_LEN.\n"
@@ -169,6 +181,7 @@ void CompleteServeFlags(CLI::App& command, ServeFlags& flags) {
   }
   for (std::string& origin : flags.http.allowed_origins) origin = UnquoteListItem(origin);
   if (flags.service.model_names.empty()) flags.service.model_names = {flags.model};
+  ReadAccessFiles(flags);
 }
 
 }  // namespace nibble

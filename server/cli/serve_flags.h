@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "server/grpc/grpc_server.h"
 #include "server/http/http_options.h"
+#include "server/service/log.h"
 #include "server/service/service.h"
 
 namespace nibble {
@@ -28,6 +29,13 @@ struct AdapterFlags {
   int max_rank = 0;  // 0 is 16, or the largest among `modules`.
 };
 
+struct AccessFiles {
+  std::string api_keys;
+  std::string admin_keys;
+  std::string certificate;
+  std::string private_key;
+};
+
 struct ServeFlags {
   std::string config_file;
   std::string model;
@@ -39,9 +47,14 @@ struct ServeFlags {
   ServiceOptions service;
   AdapterFlags adapters;
   HttpOptions http;
+  AccessFiles access_files;
+  int max_connections = 0;  // 0 is the transports' own limit, or more for a long queue.
+  int shutdown_delay_seconds = 0;
   int grpc_port = GrpcOptions().port;
   int shutdown_seconds = 25;  // Kubernetes kills a pod 30 s after it asked it to stop.
   spdlog::level::level_enum log_level = spdlog::level::info;
+  LogFormat log_format = LogFormat::kText;
+  bool log_requests = true;
   std::vector<std::string> notes;  // For the log, on flags that change nothing.
 };
 

@@ -43,7 +43,7 @@ std::vector<std::string> SplitAtCommas(const std::string& text) {
   std::vector<std::string> items;
   std::istringstream stream(text);
   for (std::string item; std::getline(stream >> std::ws, item, ',');) {
-    items.push_back(item.erase(item.find_last_not_of(' ') + 1));
+    items.push_back(item.erase(item.find_last_not_of(" \t\r\n") + 1));
   }
   return items;
 }

@@ -35,9 +35,8 @@ constexpr FlagGroup kIdleFlags[] = {
      "loaded adapters stay in memory, and run in the model's type"},
     {"swap-space= cpu-offload-gb=0", "nothing is moved off the device"},
     {"speculative-config=", "speculation guesses from a request's own text, and changes no token"},
-    {"disable-log-requests enable-log-requests no-enable-log-requests disable-log-stats "
-     "max-log-len= uvicorn-log-level= disable-uvicorn-access-log",
-     "requests are not logged"},
+    {"disable-log-stats max-log-len= uvicorn-log-level= disable-uvicorn-access-log",
+     "a request has one line of the log, without its prompt"},
     {"enable-prompt-tokens-details enable-request-id-headers", "every reply has them"},
     {"api-server-count= disable-frontend-multiprocessing disable-fastapi-docs",
      "the HTTP server is part of the one process"},
@@ -62,7 +61,7 @@ constexpr FlagGroup kRefusedFlags[] = {
     {"hf-token=", "set HF_TOKEN"},
     {"kv-cache-memory-bytes= num-gpu-blocks-override=", "use --kv-cache-tokens"},
     {"calculate-kv-scales kv-transfer-config= enable-sleep-mode", "leave it out"},
-    {"ssl-keyfile= ssl-certfile= ssl-ca-certs= root-path= uds= middleware=",
+    {"ssl-ca-certs= ssl-cert-reqs= enable-ssl-refresh root-path= uds= middleware=",
      "put a proxy in front"},
 };
 

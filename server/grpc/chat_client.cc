@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "nibble/v1/inference.grpc.pb.h"
+#include "server/grpc/client_channel.h"
 
 namespace nibble {
 namespace {
@@ -59,15 +60,9 @@ struct ChatClient::Connection {
   std::unique_ptr<v1::Inference::Stub> stub;
 };
 
-ChatClient::ChatClient(const std::string& address, const std::string& api_key) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY,
-                   0);  // A proxy would see the key and the conversation.
-  const auto channel =
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
-  connection_ =
-      std::make_unique<Connection>(Connection{address, api_key, v1::Inference::NewStub(channel)});
-}
+ChatClient::ChatClient(const std::string& address, const ClientAccess& access)
+    : connection_(std::make_unique<Connection>(Connection{
+          address, access.api_key, v1::Inference::NewStub(OpenChannel(address, access))})) {}
 
 ChatClient::~ChatClient() = default;
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "server/service/client_access.h"
 #include "server/service/reply.h"
 #include "server/service/request.h"
 
@@ -22,7 +23,7 @@ struct ChatSettings {
 // Its methods throw Error with the server's reason.
 class ChatClient {
  public:
-  ChatClient(const std::string& address, const std::string& api_key);
+  ChatClient(const std::string& address, const ClientAccess& access);
   ~ChatClient();
 
   std::string FindModel();

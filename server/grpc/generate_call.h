@@ -1,31 +1,16 @@
-// One call of Generate or GenerateStream, from its request to its status. No call holds a thread.
+// The calls of Generate and GenerateStream.
 #pragma once
 
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/server_callback.h>
-
-#include <chrono>
+#include <memory>
 
 #include "nibble/v1/inference.pb.h"
-#include "server/grpc/task_loop.h"
-#include "server/service/service.h"
+#include "server/grpc/call.h"
 
 namespace nibble {
 
-// What a call works with. All of it outlives the call.
-struct CallSetting {
-  Service& service;
-  TaskLoop& loop;
-  grpc::CallbackServerContext& context;
-  const v1::GenerateRequest& request;
-};
+using GenerateRpc = RpcCall<v1::GenerateRequest, v1::GenerateResponse>;
 
-// The reactors free themselves when gRPC has done with them.
-grpc::ServerUnaryReactor* StartUnaryCall(const CallSetting& setting,
-                                         v1::GenerateResponse& response);
-
-// A stream is cancelled if its client accepts nothing for between one and two `write_timeout`s.
-grpc::ServerWriteReactor<v1::GenerateResponse>* StartStreamCall(
-    const CallSetting& setting, std::chrono::milliseconds write_timeout);
+std::unique_ptr<GenerateRpc> MakeUnaryCall(const CallSetting& setting);
+std::unique_ptr<GenerateRpc> MakeStreamCall(const CallSetting& setting);
 
 }  // namespace nibble

@@ -1,94 +1,26 @@
 #include "server/grpc/grpc_server.h"
 
+#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <spdlog/spdlog.h>
 
-#include <functional>
 #include <utility>
 #include <vector>
 
 #include "engine/base/error.h"
 #include "grpc/health/v1/health.pb.h"
 #include "nibble/v1/inference.grpc.pb.h"
-#include "server/grpc/convert.h"
-#include "server/grpc/generate_call.h"
+#include "server/grpc/call.h"
+#include "server/grpc/inference_rpcs.h"
 #include "server/grpc/key_check.h"
-#include "server/grpc/request_id.h"
-#include "server/grpc/task_loop.h"
 #include "server/service/service.h"
 
 namespace nibble {
-
-class InferenceRpcs final : public v1::Inference::CallbackService {
- public:
-  InferenceRpcs(nibble::Service& service, TaskLoop& loop, std::chrono::milliseconds write_timeout)
-      : service_(service), loop_(loop), write_timeout_(write_timeout) {}
-
-  grpc::ServerUnaryReactor* Generate(grpc::CallbackServerContext* context,
-                                     const v1::GenerateRequest* request,
-                                     v1::GenerateResponse* response) override {
-    return StartUnaryCall({service_, loop_, *context, *request}, *response);
-  }
-
-  grpc::ServerWriteReactor<v1::GenerateResponse>* GenerateStream(
-      grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
-    return StartStreamCall({service_, loop_, *context, *request}, write_timeout_);
-  }
-
-  grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context,
-                                     const v1::TokenizeRequest* request,
-                                     v1::TokenizeResponse* response) override {
-    return AnswerOnWorker(*context, [this, request, response] {
-      service_.ResolveModel(request->model());
-      const std::vector<int32_t> ids = service_.Tokenize(FromProto(*request));
-      response->mutable_token_ids()->Assign(ids.begin(), ids.end());
-    });
-  }
-
-  grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
-                                       const v1::DetokenizeRequest* request,
-                                       v1::DetokenizeResponse* response) override {
-    return AnswerOnWorker(*context, [this, request, response] {
-      service_.ResolveModel(request->model());
-      const auto& ids = request->token_ids();
-      response->set_text(service_.Detokenize({ids.data(), static_cast<size_t>(ids.size())}));
-    });
-  }
-
-  grpc::ServerUnaryReactor* GetModelInfo(grpc::CallbackServerContext* context,
-                                         const v1::GetModelInfoRequest*,
-                                         v1::ModelInfo* response) override {
-    return AnswerOnWorker(*context, [this, response] {
-      ToProto(service_.model(), *response);
-      for (const ListedModel& adapter : service_.adapters().List())
-        response->add_adapters(adapter.name);
-    });
-  }
-
- private:
-  grpc::ServerUnaryReactor* AnswerOnWorker(grpc::CallbackServerContext& context,
-                                           const std::function<void()>& answer) {
-    grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
-    AnswerRequestId(context);
-    const grpc::Status status = StatusOf([&] {
-      CheckCallKey(service_, context);
-      service_.Post([&context, reactor, answer] {
-        reactor->Finish(context.IsCancelled() ? grpc::Status::CANCELLED : StatusOf(answer));
-      });
-    });
-    if (!status.ok()) reactor->Finish(status);
-    return reactor;
-  }
-
-  nibble::Service& service_;
-  TaskLoop& loop_;
-  std::chrono::milliseconds write_timeout_;
-};
-
 namespace {
 
 void ConfigureReflection(const Service& service, grpc::ServerBuilder& builder) {
@@ -97,19 +29,31 @@ void ConfigureReflection(const Service& service, grpc::ServerBuilder& builder) {
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> interceptors;
   interceptors.push_back(GuardReflection(service));
   builder.experimental().SetInterceptorCreators(std::move(interceptors));
-  // An open reflection stream holds a thread; nothing else does.
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(32));
 }
 
 void SetTransportLimits(const GrpcOptions& options, grpc::ServerBuilder& builder) {
+  // Memory is for requests that are still arriving. An open reflection stream holds a thread;
+  // nothing else does.
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().Resize(options.max_held_request_bytes).SetMaxThreads(32));
+  // Clients reconnect by themselves.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 600'000);
   // By default a second server could take the same port, and silently share its calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   // Pings find clients that vanished and keep proxies from dropping a call that waits in the queue.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS,
+                             static_cast<int>(options.ping_interval.count()));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const GrpcOptions& options) {
+  if (!options.tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back({options.tls->private_key, options.tls->certificate_chain});
+  return grpc::SslServerCredentials(tls);
 }
 
 std::string ListeningAddress(const GrpcOptions& options) {
@@ -120,21 +64,19 @@ std::string ListeningAddress(const GrpcOptions& options) {
 }  // namespace
 
 struct GrpcServer::State {
-  State(Service& service, const GrpcOptions& options)
-      : service(service), rpcs(service, loop, options.write_timeout) {}
+  State(Service& service, const GrpcOptions& options) : site{service, options} {}
 
   // gRPC's health service is told the status; it does not ask.
   void PublishHealth() {
-    const bool now_ready = !service.WhyNotReady();
+    const bool now_ready = !site.service.WhyNotReady();
     if (std::exchange(ready, now_ready) != now_ready) {
       server->GetHealthCheckService()->SetServingStatus(now_ready);
     }
-    loop.Post([this] { PublishHealth(); }, std::chrono::milliseconds(50));
+    site.loop.Post([this] { PublishHealth(); }, std::chrono::milliseconds(50));
   }
 
-  Service& service;
-  TaskLoop loop;
-  InferenceRpcs rpcs;
+  CallSite site;
+  const std::unique_ptr<grpc::Service> rpcs = MakeInferenceRpcs(site);
   std::unique_ptr<grpc::Server> server;
   int port = 0;
   bool ready = true;
@@ -142,6 +84,8 @@ struct GrpcServer::State {
 
 GrpcServer::GrpcServer(Service& service, const GrpcOptions& options)
     : state_(std::make_unique<State>(service, options)) {
+  // It would write a line of its own form for each client that fails a handshake.
+  gpr_set_log_function([](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", entry->message); });
   // A builder reads these two as it is constructed.
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -149,8 +93,8 @@ GrpcServer::GrpcServer(Service& service, const GrpcOptions& options)
   ConfigureReflection(service, builder);
   SetTransportLimits(options, builder);
   const std::string address = ListeningAddress(options);
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &state_->port);
-  builder.RegisterService(&state_->rpcs);
+  builder.AddListeningPort(address, CredentialsOf(options), &state_->port);
+  builder.RegisterService(state_->rpcs.get());
   state_->server = builder.BuildAndStart();
   if (!state_->server) {
     throw Error(ErrorKind::kUnavailable, "cannot listen for gRPC on " + address +
@@ -167,7 +111,7 @@ GrpcServer::~GrpcServer() {
   // loop needs the server for its health reports.
   state_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
   state_->server->Wait();
-  state_->loop.Stop();
+  state_->site.loop.Stop();
 }
 
 int GrpcServer::port() const { return state_->port; }

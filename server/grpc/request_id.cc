@@ -6,14 +6,16 @@
 
 namespace nibble {
 
-void AnswerRequestId(grpc::CallbackServerContext& context) {
+std::string AnswerRequestId(grpc::CallbackServerContext& context) {
   constexpr const char* kKey = "x-request-id";
   std::string id;
   if (const auto sent = context.client_metadata().find(kKey);
       sent != context.client_metadata().end()) {
     id.assign(sent->second.begin(), sent->second.end());
   }
-  context.AddInitialMetadata(kKey, RequestId(id));
+  id = RequestId(id);
+  context.AddInitialMetadata(kKey, id);
+  return id;
 }
 
 }  // namespace nibble

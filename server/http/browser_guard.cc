@@ -59,7 +59,7 @@ std::optional<Response> BrowserGuard::Screen(const Request& request) const {
   }
   if (request.method != "OPTIONS") return std::nullopt;
   const std::string wanted_headers(request.Header("access-control-request-headers"));
-  return Response{{.headers = {{"Access-Control-Allow-Methods", "GET, POST"},
+  return Response{{.headers = {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
                                {"Access-Control-Allow-Headers", wanted_headers},
                                {"Access-Control-Max-Age", "600"}}}};
 }

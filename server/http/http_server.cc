@@ -6,25 +6,65 @@
 #include "server/http/responses.h"
 #include "server/http/routes.h"
 #include "server/http/wire/listener.h"
+#include "server/service/quota.h"
 #include "server/service/request_id.h"
 #include "server/service/worker_pool.h"
 
 namespace nibble {
 namespace http {
+namespace {
+
+// The table's spelling, since the request's is the client's text. Empty if there is no such route.
+std::string_view RouteName(const Request& request) {
+  const Route* const route = FindRoute(request.method, request.path).route;
+  return route == nullptr ? "" : route->path;
+}
+
+ErrorKind KindOfStatus(int status) {
+  if (status == 403) return ErrorKind::kPermissionDenied;
+  if (status == 404) return ErrorKind::kNotFound;
+  return status == 429 ? ErrorKind::kOverloaded : ErrorKind::kInvalidArgument;
+}
+
+std::unique_ptr<Responder> AnswerOrNoteRefusal(const Route& route, const Call& call) {
+  try {
+    return route.answer(call);
+  } catch (const Error& error) {
+    const bool is_probe = route.access == Access::kOpen;
+    if (!is_probe) call.service.NoteRefusal(error.kind(), call.request.id, route.path);
+    return Immediately(ErrorResponse(error, DialectOf(call.request)));
+  }
+}
+
+}  // namespace
 
 // Decides who may call what, before any body is read, and hands the rest to the routes.
 class Gate final : public Handler {
  public:
-  Gate(Service& service, Tuner* tuner, BrowserGuard guard)
-      : service_(service), tuner_(tuner), guard_(std::move(guard)) {}
+  Gate(Service& service, Tuner* tuner, const HttpOptions& options, bool is_loopback)
+      : service_(service),
+        tuner_(tuner),
+        guard_(options, is_loopback),
+        max_body_bytes_(options.max_body_bytes),
+        max_upload_bytes_(options.max_upload_bytes) {}
+
+  Headers Label(Request& request) const override {
+    request.id = RequestId(request.Header("x-request-id"));
+    Headers headers = guard_.CorsHeaders(request);
+    headers.emplace_back("X-Request-Id", request.id);
+    if (DialectOf(request) == Dialect::kAnthropic) headers.emplace_back("Request-Id", request.id);
+    return headers;
+  }
 
   std::optional<Response> Screen(const Request& request) const override {
-    if (std::optional<Response> response = guard_.Screen(request)) return response;
+    if (std::optional<Response> response = guard_.Screen(request)) {
+      if (response->head.status == 403) NoteRefusal(ErrorKind::kPermissionDenied, request);
+      return response;
+    }
     const RouteMatch match = FindRoute(request.method, request.path);
-    try {
-      if (match.route == nullptr || match.route->access != Access::kOpen) CheckKey(request);
-    } catch (const Error& error) {
-      return ErrorResponse(error, DialectOf(request));
+    if (const auto error = WhyDenied(request, match.route ? match.route->access : Access::kKey)) {
+      NoteRefusal(error->kind(), request);
+      return ErrorResponse(*error, DialectOf(request));
     }
     if (match.allowed.empty()) {
       return Refuse(
@@ -38,57 +78,78 @@ class Gate final : public Handler {
     return response;
   }
 
+  // An open route reads no body, and anybody could make it hold one.
+  size_t BodyLimit(const Request& request) const override {
+    const Route& route = *FindRoute(request.method, request.path).route;
+    if (route.access == Access::kOpen) return kUnmeteredRequestBytes;
+    return route.body == Body::kUpload && tuner_ != nullptr ? max_upload_bytes_ : max_body_bytes_;
+  }
+
   std::unique_ptr<Responder> Start(Request request) const override {
     RouteMatch match = FindRoute(request.method, request.path);
-    const Thread thread = match.route->thread;
+    const Route& route = *match.route;
     const Dialect dialect = DialectOf(request);
+    Executor executor = ExecutorOf(route, request);
     auto answer = [&service = service_, tuner = tuner_, disk = on_disk_, match = std::move(match),
                    request = std::move(request)] {
-      return match.route->answer({service, tuner, request, match.argument, disk});
+      return AnswerOrNoteRefusal(*match.route, {service, tuner, request, match.argument, disk});
     };
-    if (thread != Thread::kConnection) {
-      return OnWorker(thread == Thread::kDisk ? on_disk_ : on_worker_, dialect, std::move(answer));
-    }
-    try {
-      return answer();
-    } catch (const Error& error) {
-      return Immediately(ErrorResponse(error, dialect));
-    }
+    if (route.thread == Thread::kConnection) return answer();
+    return OnWorker(std::move(executor), dialect, std::move(answer));
   }
 
   Response Refuse(const Request& request, int status, const std::string& reason) const override {
+    NoteRefusal(KindOfStatus(status), request);
     return ErrorResponse(status, reason, DialectOf(request));
   }
 
-  Headers CommonHeaders(const Request& request) const override {
-    Headers headers = guard_.CorsHeaders(request);
-    const std::string id = RequestId(request.Header("x-request-id"));
-    headers.emplace_back("X-Request-Id", id);
-    if (DialectOf(request) == Dialect::kAnthropic) headers.emplace_back("Request-Id", id);
-    return headers;
+  bool IsProbe(const Request& request) const override {
+    return request.path == "/health" || request.path == "/ready" || request.path == "/metrics";
   }
+
+  bool KeepsConnections() const override { return !service_.withdrawn(); }
 
  private:
   // Anthropic's clients send either header, or both with different keys.
-  void CheckKey(const Request& request) const {
-    try {
-      service_.CheckKey(request.Header("authorization"));
-    } catch (const Error&) {
-      const std::string_view other = request.Header("x-api-key");
-      if (other.empty()) throw;
-      service_.CheckKey(other);
-    }
+  std::optional<Error> WhyDenied(const Request& request, Access access) const {
+    const auto try_key = [&](std::string_view key) -> std::optional<Error> {
+      try {
+        if (access == Access::kKey) service_.CheckKey(key);
+        if (access == Access::kAdmin) service_.CheckAdminKey(key);
+        return std::nullopt;
+      } catch (const Error& error) {
+        return error;
+      }
+    };
+    std::optional<Error> denial = try_key(request.Header("authorization"));
+    const std::string_view other = request.Header("x-api-key");
+    return denial && !other.empty() ? try_key(other) : denial;
+  }
+
+  Executor ExecutorOf(const Route& route, const Request& request) const {
+    return [this, &route, id = request.id, size = request.body.size()](std::function<void()> task) {
+      try {
+        route.thread == Thread::kDisk ? on_disk_(std::move(task))
+                                      : service_.Post(std::move(task), size);
+      } catch (const Error& error) {
+        service_.NoteRefusal(error.kind(), id, route.path);
+        throw;
+      }
+    };
+  }
+
+  void NoteRefusal(ErrorKind kind, const Request& request) const {
+    service_.NoteRefusal(kind, request.id, RouteName(request));
   }
 
   Service& service_;
   Tuner* const tuner_;
   const BrowserGuard guard_;
+  const size_t max_body_bytes_;
+  const size_t max_upload_bytes_;
   WorkerPool disk_threads_{/*num_threads=*/2, /*max_waiting=*/1024};
   const Executor on_disk_ = [this](std::function<void()> task) {
     disk_threads_.Post(std::move(task));
-  };
-  const Executor on_worker_ = [this](std::function<void()> task) {
-    service_.Post(std::move(task));
   };
 };
 
@@ -102,8 +163,7 @@ struct HttpServer::Parts {
 HttpServer::HttpServer(Service& service, const HttpOptions& options, Tuner* tuner)
     : parts_(std::make_unique<Parts>()) {
   http::Listener& listener = parts_->listener.emplace(options);
-  listener.Serve(
-      parts_->gate.emplace(service, tuner, http::BrowserGuard(options, listener.is_loopback())));
+  listener.Serve(parts_->gate.emplace(service, tuner, options, listener.is_loopback()));
 }
 
 HttpServer::~HttpServer() = default;

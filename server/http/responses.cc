@@ -124,17 +124,20 @@ class WorkerResponder final : public Responder {
 
  private:
   struct Slot {
+    Make make;  // Here and not in the task, so that the request's body goes when its client does.
     std::mutex mutex;
     std::unique_ptr<Responder> result;
   };
 
   void Begin(const Waker& wake) {
     slot_ = std::make_shared<Slot>();
+    slot_->make = std::move(make_);
     try {
-      executor_([weak = std::weak_ptr(slot_), make = std::move(make_), dialect = dialect_, wake] {
+      executor_([weak = std::weak_ptr(slot_), dialect = dialect_, wake] {
         const std::shared_ptr<Slot> slot = weak.lock();
         if (!slot) return;
-        std::unique_ptr<Responder> result = MakeOrExplain(make, dialect);
+        std::unique_ptr<Responder> result =
+            MakeOrExplain(std::exchange(slot->make, nullptr), dialect);
         const std::lock_guard lock(slot->mutex);
         slot->result = std::move(result);
         wake();
@@ -182,6 +185,8 @@ Response ErrorResponse(const Error& error, Dialect dialect) {
 }
 
 Response ErrorResponse(int status, std::string_view message, Dialect dialect) {
+  if (status == 429)
+    return ErrorResponse(Error(ErrorKind::kOverloaded, std::string(message)), dialect);
   return FormatError(dialect, {status, "invalid_request_error"}, message, {});
 }
 

@@ -18,21 +18,26 @@
 namespace nibble::http {
 namespace {
 
+std::unique_ptr<Generation> StartGeneration(const Call& call, GenerateRequest& request) {
+  request.request_id = call.request.id;
+  return call.service.Generate(request);
+}
+
 template <Api kApi>
 std::unique_ptr<Responder> AnswerGenerate(const Call& call) {
-  const GenerateCall asked = ParseGenerateCall(kApi, call.request.body);
-  return RespondWith(call.service.Generate(asked.request), asked.style, call.service);
+  GenerateCall asked = ParseGenerateCall(kApi, call.request.body);
+  return RespondWith(StartGeneration(call, asked.request), asked.style, call.service);
 }
 
 std::unique_ptr<Responder> AnswerResponses(const Call& call) {
   ResponsesCall asked = ParseResponsesCall(call.request.body);
-  return RespondInBlocks(call.service.Generate(asked.request),
+  return RespondInBlocks(StartGeneration(call, asked.request),
                          MakeResponsesWriter(std::move(asked.style)), asked.stream);
 }
 
 std::unique_ptr<Responder> AnswerMessages(const Call& call) {
-  const MessagesCall asked = ParseMessagesCall(call.request.body);
-  return RespondInBlocks(call.service.Generate(asked.request),
+  MessagesCall asked = ParseMessagesCall(call.request.body);
+  return RespondInBlocks(StartGeneration(call, asked.request),
                          MakeMessagesWriter(asked.request.max_tokens.value_or(0)), asked.stream);
 }
 

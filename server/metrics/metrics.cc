@@ -8,6 +8,7 @@
 
 #include <array>
 #include <chrono>
+#include <map>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -42,11 +43,28 @@ Buckets TokenCounts(int max_context) {
   }
 }
 
+constexpr std::pair<ErrorKind, std::string_view> kRefusalReasons[] = {
+    {ErrorKind::kInvalidArgument, "invalid"},
+    {ErrorKind::kContextOverflow, "too_long"},
+    {ErrorKind::kUnauthenticated, "unauthenticated"},
+    {ErrorKind::kPermissionDenied, "forbidden"},
+    {ErrorKind::kNotFound, "not_found"},
+    {ErrorKind::kOverloaded, "overloaded"},
+    {ErrorKind::kUnavailable, "unavailable"},
+    {ErrorKind::kInternal, "internal"}};
+
 void RaiseTo(Counter& counter, int64_t total) {
   counter.Increment(static_cast<double>(total) - counter.Value());
 }
 
 }  // namespace
+
+std::string_view RefusalReason(ErrorKind kind) {
+  for (const auto& [listed, reason] : kRefusalReasons) {
+    if (listed == kind) return reason;
+  }
+  return "internal";
+}
 
 // Names series in one registry, all with the same labels.
 class MetricCatalog {
@@ -127,6 +145,7 @@ struct Metrics::Series : MetricCatalog {
   // In the order of Outcome.
   std::array<Counter*, 4> outcomes = {AddOutcome("stop"), AddOutcome("length"), AddOutcome("abort"),
                                       AddOutcome("error")};
+  std::map<std::string_view, Counter*> refusals;  // By reason.
 
   Histogram& first_token = AddHistogram("time_to_first_token_seconds",
                                         "From arrival to the first token.", TokenSeconds());
@@ -154,9 +173,17 @@ Metrics::Metrics(const std::string& model_name, const BackendInfo& backend)
   const prometheus::Labels shape = {{"block_size", std::to_string(backend.page_size)},
                                     {"num_gpu_blocks", std::to_string(backend.num_pages)}};
   series_->AddGauge("cache_config_info", "The KV cache's pages, on any device.", shape).Set(1);
+  for (const auto& [kind, reason] : kRefusalReasons) {
+    series_->refusals[reason] = &series_->AddCounter(
+        "request_refused_total", "Requests turned away.", {{"reason", std::string(reason)}});
+  }
 }
 
 Metrics::~Metrics() = default;
+
+void Metrics::CountRefusal(ErrorKind kind) {
+  series_->refusals.at(RefusalReason(kind))->Increment();
+}
 
 void Metrics::CountTokens(int64_t prompt_tokens, int64_t generated_tokens) {
   series_->prompt_tokens.Increment(static_cast<double>(prompt_tokens));

@@ -5,13 +5,18 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "engine/backend/backend.h"
+#include "engine/base/error.h"
 #include "engine/stats.h"
 
 namespace nibble {
 
 enum class Outcome { kStop, kLength, kAbort, kError };
+
+// What the metrics and the log call a refusal of this kind.
+std::string_view RefusalReason(ErrorKind kind);
 
 // One finished choice.
 struct ChoiceRecord {
@@ -36,6 +41,7 @@ class Metrics {
   void ObserveNextToken(double seconds);
   // Only choices that ran to their end enter the histograms.
   void ObserveChoice(const ChoiceRecord& record);
+  void CountRefusal(ErrorKind kind);
 
   // Prometheus's text format.
   std::string Render(const EngineStats& engine);

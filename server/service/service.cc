@@ -11,6 +11,7 @@
 #include "server/metrics/metrics.h"
 #include "server/service/engine_generation.h"
 #include "server/service/keys.h"
+#include "server/service/log.h"
 #include "server/service/prompt_encoder.h"
 #include "server/service/random_id.h"
 #include "server/service/validate.h"
@@ -181,6 +182,12 @@ std::vector<int32_t> Service::Tokenize(const Prompt& prompt) const {
 std::string Service::Detokenize(std::span<const int32_t> tokens) const {
   ValidateTokens(tokens, model().vocab_size, "tokens");
   return state_->tokenizer.Decode(tokens, /*skip_special_tokens=*/false);
+}
+
+void Service::NoteRefusal(ErrorKind kind, std::string_view request_id, std::string_view route) {
+  state_->metrics.CountRefusal(kind);
+  LogRequest("refused",
+             {{"request_id", request_id}, {"route", route}, {"reason", RefusalReason(kind)}});
 }
 
 const ModelInfo& Service::model() const { return state_->model; }

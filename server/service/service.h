@@ -77,6 +77,9 @@ class Service {
   std::vector<int32_t> Tokenize(const Prompt& prompt) const;
   std::string Detokenize(std::span<const int32_t> tokens) const;  // Control tokens included.
 
+  // Logs and counts a request that was turned away. `route` is ours, never the client's text.
+  void NoteRefusal(ErrorKind kind, std::string_view request_id, std::string_view route);
+
   const ModelInfo& model() const;
   // What a token stands for, which may be part of a character.
   std::string_view TokenBytes(int32_t token) const;

@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -92,6 +93,8 @@ class CacheKey {
   explicit CacheKey(const Constraint& constraint) { Append(constraint, 0, {}); }
 
   const std::string& text() const { return key_; }
+  // A refusal names a field, so it stands only for constraints that came from the same ones.
+  std::string refusal_text() const { return fields_ + "!" + key_; }
 
  private:
   void Append(const Constraint& constraint, int depth, const std::string& outer_field) {
@@ -117,10 +120,12 @@ class CacheKey {
       key_.append(number == 0 ? "" : std::to_string(number)).append(",");
     }
     key_ += text;
+    fields_.append(constraint.field).append(",");
     for (const Constraint& part : constraint.parts) Append(part, depth + 1, field);
   }
 
   std::string key_;
+  std::string fields_;
   // A tool's schema stands wherever a call may, but is compiled once, and so counts once.
   std::map<std::string_view, int64_t> schemas_;
 };
@@ -129,28 +134,33 @@ class GrammarCache {
  public:
   explicit GrammarCache(size_t max_bytes) : max_bytes_(max_bytes) {}
 
-  // The grammar of this key. If there is none yet it is `made`, which may be null.
-  std::shared_ptr<const CompiledGrammar> Use(const std::string& key,
-                                             std::shared_ptr<const CompiledGrammar> made) {
+  // What compiling gave: one of the two, or neither if that is not known.
+  struct Result {
+    std::shared_ptr<const CompiledGrammar> grammar;
+    std::optional<Error> refusal;
+  };
+
+  // The result of this key. If there is none yet it is `made`.
+  Result Use(const std::string& key, Result made) {
     std::list<Entry> evicted;  // Freed after the lock is.
     const std::lock_guard lock(mutex_);
     auto entry = entries_.begin();
     while (entry != entries_.end() && entry->key != key) ++entry;
     if (entry != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, entry);
-    } else if (made) {
+    } else if (made.grammar || made.refusal) {
       entries_.push_front({key, std::move(made)});
     } else {
-      return nullptr;
+      return {};
     }
     evicted.splice(evicted.begin(), entries_, FirstBeyondLimits(), entries_.end());
-    return entries_.front().grammar;
+    return entries_.front().result;
   }
 
  private:
   struct Entry {
     std::string key;
-    std::shared_ptr<const CompiledGrammar> grammar;
+    Result result;
   };
 
   std::list<Entry>::iterator FirstBeyondLimits() {
@@ -158,7 +168,7 @@ class GrammarCache {
     auto entry = entries_.begin();
     for (size_t count = 0; entry != entries_.end() && count < kMaxCachedGrammars;
          ++count, ++entry) {
-      bytes += entry->key.size() + entry->grammar->bytes();
+      bytes += entry->key.size() + (entry->result.grammar ? entry->result.grammar->bytes() : 0);
       if (count > 0 && bytes > max_bytes_) break;
     }
     return entry;
@@ -189,13 +199,21 @@ GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::Compile(const Constraint& constraint) const {
   State& state = *state_;
-  const std::string key = grammar::CacheKey(constraint).text();
-  if (auto cached = state.cache.Use(key, nullptr)) return cached;
+  const grammar::CacheKey key(constraint);
+  if (auto cached = state.cache.Use(key.text(), {}).grammar) return cached;
+  // Running out of budget takes as long as the slowest success, and clients try again.
+  if (const auto refusal = state.cache.Use(key.refusal_text(), {}).refusal) throw Error(*refusal);
   std::call_once(state.vocabulary_made, [&] {
     state.vocabulary = std::make_shared<grammar::Vocabulary>(state.tokenizer, state.vocab_size);
   });
-  return state.cache.Use(key, std::make_shared<grammar::CompiledGrammar>(
-                                  constraint, state.vocabulary, state.limits.growth_bytes));
+  try {
+    auto made = std::make_shared<grammar::CompiledGrammar>(constraint, state.vocabulary,
+                                                           state.limits.growth_bytes);
+    return state.cache.Use(key.text(), {.grammar = std::move(made)}).grammar;
+  } catch (const Error& refusal) {
+    state.cache.Use(key.refusal_text(), {.refusal = refusal});
+    throw;
+  }
 }
 
 }  // namespace nibble

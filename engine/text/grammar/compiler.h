@@ -1,4 +1,5 @@
-// Compiles constraints for one vocabulary, and remembers the recent ones and their masks.
+// Compiles constraints for one vocabulary, and remembers the recent ones, with their masks or the
+// reason why they were refused.
 #pragma once
 
 #include <cstddef>

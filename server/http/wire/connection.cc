@@ -1,15 +1,10 @@
 #include "server/http/wire/connection.h"
 
-#include <algorithm>
 #include <boost/asio/post.hpp>
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
-#include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
 #include <boost/beast/http/status.hpp>
-#include <boost/beast/http/string_body.hpp>
-#include <cctype>
 #include <charconv>
 #include <chrono>
 #include <mutex>
@@ -22,40 +17,12 @@ namespace asio = boost::asio;
 namespace beast = boost::beast;
 using boost::system::error_code;
 using Clock = asio::steady_timer::clock_type;
-using Parser = beast::http::request_parser<beast::http::string_body>;
 
-constexpr size_t kReadBytes = size_t{16} << 10;
-constexpr auto kLingerTime = std::chrono::seconds(2);
-
-void CopyHead(const Parser::value_type& message, Request& request) {
-  const std::string target(message.target());
-  request.method = std::string(message.method_string());
-  request.path = target.substr(0, target.find('?'));
-  if (request.path.size() < target.size()) request.query = target.substr(request.path.size() + 1);
-  for (const auto& field : message) {
-    std::string name(field.name_string());
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    request.headers.emplace_back(std::move(name), std::string(field.value()));
-  }
-}
-
-// Explains a failed read to the client, or throws if nobody is left to tell.
-Response ExplainFault(error_code error, const Request& request, const Handler& handler,
-                      const HttpOptions& options) {
-  using Fault = beast::http::error;
-  if (error == Fault::header_limit) {
-    return handler.Refuse(
-        request, 431, "the headers exceed " + std::to_string(options.max_header_bytes) + " bytes");
-  }
-  if (error == Fault::body_limit) {
-    return handler.Refuse(request, 413,
-                          "the body exceeds " + std::to_string(options.max_body_bytes) + " bytes");
-  }
-  const bool is_syntax = error.category() == error_code(Fault::bad_method).category() &&
-                         error != Fault::end_of_stream && error != Fault::partial_message;
-  if (!is_syntax) throw boost::system::system_error(error);
-  return handler.Refuse(request, 400, "this is not a valid HTTP/1.1 request: " + error.message());
-}
+// A client that is still sending is heard out while it pauses no longer than the first, and for no
+// longer in all than the second.
+constexpr auto kLingerPause = std::chrono::seconds(2);
+constexpr auto kLingerTime = std::chrono::seconds(30);
+constexpr std::chrono::milliseconds kSurplusHeaderTimeout = std::chrono::seconds(2);
 
 }  // namespace
 
@@ -91,15 +58,17 @@ class Connection::Doorbell : public std::enable_shared_from_this<Doorbell> {
   bool rung_ = false;
 };
 
-Connection::Connection(asio::ip::tcp::socket socket, const Handler& handler,
-                       const HttpOptions& options)
-    : stream_(std::move(socket)), handler_(handler), options_(options) {
-  stream_.socket().set_option(asio::ip::tcp::no_delay(true));
-  stream_.socket().non_blocking(true);
-  incoming_.reserve(kReadBytes);
-}
+Connection::Connection(asio::ip::tcp::socket socket, const Site& site)
+    : socket_(std::move(socket), site.tls),
+      site_(site),
+      handler_(*site.handler),
+      options_(site.options),
+      place_(site.connections),
+      is_surplus_(!place_.GrowTo(1)) {}
 
 asio::awaitable<void> Connection::Run() {
+  Quota::Share surplus_place(site_.surplus_connections);
+  if (is_surplus_ && !surplus_place.GrowTo(1)) co_return;
   do {
     Request request;
     const std::optional<Response> refusal = co_await Read(request);
@@ -115,42 +84,61 @@ asio::awaitable<void> Connection::Run() {
   co_await Linger();
 }
 
-void Connection::Close() { stream_.close(); }
+void Connection::Close() {
+  error_code ignored;
+  socket_.tcp().close(ignored);
+}
 
 asio::awaitable<std::optional<Response>> Connection::Read(Request& request) {
-  Parser parser;
-  parser.header_limit(options_.max_header_bytes);
-  parser.body_limit(options_.max_body_bytes);
+  RequestReader reader(socket_, incoming_, site_);
   terms_ = {};
-  error_code error;
-  auto token = asio::redirect_error(asio::use_awaitable, error);
-
-  stream_.expires_after(options_.header_timeout);
-  co_await beast::http::async_read_header(stream_, incoming_, parser, token);
-  CopyHead(parser.get(), request);
-  terms_.headers = handler_.CommonHeaders(request);
-  if (error) co_return ExplainFault(error, request, handler_, options_);
-  terms_.chunked = parser.get().version() >= 11;
-  terms_.head_only = request.method == "HEAD";
-
-  std::optional<Response> refusal = handler_.Screen(request);
-  if (!refusal && !parser.is_done()) {
-    if (terms_.chunked &&
-        beast::iequals(parser.get()[beast::http::field::expect], "100-continue")) {
-      outgoing_ = "HTTP/1.1 100 Continue\r\n\r\n";
-      co_await Flush();
+  std::optional<Response> refusal;
+  try {
+    co_await ReadHead(reader, request);
+    refusal = Screen(request);
+    if (!refusal) {
+      reader.LimitBody(handler_.BodyLimit(request));
+      if (reader.waits_for_permission()) {
+        outgoing_ = "HTTP/1.1 100 Continue\r\n\r\n";
+        co_await Flush();
+      }
+      co_await reader.ReadBody(request);
     }
-    stream_.expires_after(options_.body_timeout);
-    co_await beast::http::async_read(stream_, incoming_, parser, token);
-    if (error) co_return ExplainFault(error, request, handler_, options_);
-    request.body = std::move(parser.get().body());
+    terms_.keep_open = reader.keeps_open() && !is_surplus_;
+  } catch (const ProtocolError& error) {
+    refusal = handler_.Refuse(request, error.status, error.what());
   }
-  terms_.keep_open = terms_.chunked && parser.is_done() && parser.get().keep_alive();
   co_return refusal;
 }
 
+// Even the refusal of a broken head has the common headers.
+asio::awaitable<void> Connection::ReadHead(RequestReader& reader, Request& request) {
+  const auto label = [&] {
+    reader.CopyHead(request);
+    terms_.headers = handler_.Label(request);
+  };
+  const auto timeout = is_surplus_ ? kSurplusHeaderTimeout : options_.header_timeout;
+  try {
+    co_await reader.ReadHead(timeout);
+  } catch (const ProtocolError&) {
+    label();
+    throw;
+  }
+  label();
+  terms_.chunked = reader.understands_chunks();
+  terms_.head_only = request.method == "HEAD";
+}
+
+std::optional<Response> Connection::Screen(const Request& request) const {
+  if (!is_surplus_ || handler_.IsProbe(request)) return handler_.Screen(request);
+  return handler_.Refuse(request, 429,
+                         "the server is at its limit of " +
+                             std::to_string(options_.max_connections) +
+                             " connections; try again later");
+}
+
 asio::awaitable<void> Connection::Answer(Responder& responder) {
-  asio::steady_timer timer(stream_.get_executor());
+  asio::steady_timer timer(socket_.tcp().get_executor());
   const auto doorbell = std::make_shared<Doorbell>(timer);
   const std::unique_ptr<Doorbell, Doorbell::Disconnect> until_the_end(doorbell.get());
   const Waker wake = [doorbell] { doorbell->Ring(); };
@@ -160,7 +148,7 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
   bool watching = false;
   // Wakes that bring nothing to write do not put it off.
   auto keep_alive_time = Clock::now() + options_.keep_alive_interval;
-  while (stream_.socket().is_open()) {
+  while (socket_.tcp().is_open()) {
     responder.Poll(output, wake);
     if (output.head) {
       QueueHead(*output.head,
@@ -186,41 +174,49 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
     co_await timer.async_wait(asio::redirect_error(asio::use_awaitable, interrupted));
     doorbell->TakeRing();
   }
-  if (watching) stream_.cancel();
+  if (watching) socket_.tcp().cancel();
 }
 
 // Writing would find out only late that the client has left, and a plain reply writes nothing until
-// it is whole. So the socket is read meanwhile; what it brings belongs to the next request.
+// it is whole. So the socket is read meanwhile; what it brings belongs to the next request. A
+// client that sends far ahead is left to wait.
 void Connection::WatchForDeparture(const std::shared_ptr<Doorbell>& doorbell) {
-  stream_.socket().async_wait(asio::socket_base::wait_read, [this, doorbell](error_code error) {
+  const bool has_room = incoming_.size() <= kUnmeteredRequestBytes;
+  const auto event = has_room ? asio::socket_base::wait_read : asio::socket_base::wait_error;
+  socket_.tcp().async_wait(event, [this, doorbell, has_room](error_code error) {
     if (!doorbell->connected()) return;
-    if (!error) incoming_.commit(stream_.socket().read_some(incoming_.prepare(kReadBytes), error));
-    const bool present = !error || error == asio::error::would_block;
-    if (present && incoming_.size() <= options_.max_header_bytes + options_.max_body_bytes) {
-      WatchForDeparture(doorbell);
-      return;
-    }
+    if (!error && has_room && ReadAhead()) return WatchForDeparture(doorbell);
     Close();
     doorbell->RingHere();
   });
 }
 
+bool Connection::ReadAhead() {
+  try {
+    incoming_.commit(socket_.ReadNow(incoming_.prepare(kReadBytes)));
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 asio::awaitable<void> Connection::Flush() {
   for (size_t sent = 0; sent < outgoing_.size();) {
-    stream_.expires_after(options_.write_timeout);
-    sent += co_await stream_.async_write_some(asio::buffer(outgoing_) + sent, asio::use_awaitable);
+    const Socket::Deadline deadline = Clock::now() + options_.write_timeout;
+    sent += co_await socket_.Write(asio::buffer(outgoing_) + sent, deadline);
   }
   outgoing_.clear();
   if (outgoing_.capacity() > kReadBytes) outgoing_.shrink_to_fit();
 }
 
 // Closing with bytes unread would reset the connection, and a client that is still sending would
-// never see why it was refused. The read that meets the client's close, or the time limit, throws.
+// never see why it was refused. The read that meets the client's close, or its deadline, throws.
 asio::awaitable<void> Connection::Linger() {
-  stream_.socket().shutdown(asio::socket_base::shutdown_send);
-  stream_.expires_after(kLingerTime);
+  socket_.EndWriting();
   incoming_.clear();
-  while (true) co_await stream_.async_read_some(incoming_.prepare(kReadBytes), asio::use_awaitable);
+  for (const auto end = Clock::now() + kLingerTime; Clock::now() < end;) {
+    co_await socket_.Read(incoming_.prepare(kReadBytes), Clock::now() + kLingerPause);
+  }
 }
 
 void Connection::QueueHead(const ResponseHead& head, std::optional<size_t> content_length) {
@@ -235,6 +231,7 @@ void Connection::QueueHead(const ResponseHead& head, std::optional<size_t> conte
   in_chunks_ = !content_length && terms_.chunked;
   if (content_length) add("Content-Length", std::to_string(*content_length));
   if (in_chunks_) add("Transfer-Encoding", "chunked");
+  terms_.keep_open = terms_.keep_open && handler_.KeepsConnections();
   if (!terms_.keep_open) add("Connection", "close");
   outgoing_.append("\r\n");
 }

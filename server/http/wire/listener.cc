@@ -9,6 +9,7 @@
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/use_awaitable.hpp>
+#include <csignal>
 #include <list>
 #include <thread>
 #include <vector>
@@ -38,8 +39,8 @@ class EventLoop {
   asio::io_context& context() { return context_; }
 
   // From any thread. The socket must belong to this loop's context.
-  void Adopt(Tcp::socket socket, const Handler& handler, const HttpOptions& options) {
-    asio::co_spawn(context_, Serve(std::move(socket), handler, options), asio::detached);
+  void Adopt(Tcp::socket socket, const Site& site) {
+    asio::co_spawn(context_, Serve(std::move(socket), site), asio::detached);
   }
 
   void Stop() {
@@ -53,11 +54,18 @@ class EventLoop {
   }
 
  private:
-  asio::awaitable<void> Serve(Tcp::socket socket, const Handler& handler,
-                              const HttpOptions& options) {
+  // OpenSSL writes with no flag against the signal, so this thread blocks it.
+  void Run() {
+    sigset_t broken_pipe;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+    context_.run();
+  }
+
+  asio::awaitable<void> Serve(Tcp::socket socket, const Site& site) {
     if (stopping_) co_return;
-    const auto connection =
-        connections_.emplace(connections_.end(), std::move(socket), handler, options);
+    const auto connection = connections_.emplace(connections_.end(), std::move(socket), site);
     try {
       co_await connection->Run();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
@@ -70,13 +78,13 @@ class EventLoop {
   asio::executor_work_guard<asio::io_context::executor_type> work_{context_.get_executor()};
   std::list<Connection> connections_;
   bool stopping_ = false;
-  std::thread thread_{[this] { context_.run(); }};
+  std::thread thread_{[this] { Run(); }};
 };
 
 class Listener::Loops {
  public:
   explicit Loops(const HttpOptions& options)
-      : options_(options), loops_(ChooseNumLoops(options)), acceptor_(loops_.front().context()) {
+      : site_{options}, loops_(ChooseNumLoops(options)), acceptor_(loops_.front().context()) {
     try {
       Tcp::resolver resolver(acceptor_.get_executor());
       const Tcp::endpoint wanted =
@@ -99,20 +107,21 @@ class Listener::Loops {
   }
 
   void Serve(const Handler& handler) {
-    asio::co_spawn(loops_.front().context(), Accept(handler), asio::detached);
+    site_.handler = &handler;
+    asio::co_spawn(loops_.front().context(), Accept(), asio::detached);
   }
 
   const Tcp::endpoint& endpoint() const { return endpoint_; }
 
  private:
-  asio::awaitable<void> Accept(const Handler& handler) {
+  asio::awaitable<void> Accept() {
     for (size_t turn = 0; acceptor_.is_open(); ++turn) {
       EventLoop& loop = loops_[turn % loops_.size()];
       Tcp::socket socket(loop.context());
       boost::system::error_code error;
       co_await acceptor_.async_accept(socket, asio::redirect_error(asio::use_awaitable, error));
       if (!error) {
-        loop.Adopt(std::move(socket), handler, options_);
+        loop.Adopt(std::move(socket), site_);
       } else if (acceptor_.is_open()) {
         // Most likely out of descriptors, which only the end of another connection can mend.
         asio::steady_timer pause(acceptor_.get_executor(), std::chrono::milliseconds(50));
@@ -121,7 +130,7 @@ class Listener::Loops {
     }
   }
 
-  const HttpOptions options_;
+  Site site_;
   std::vector<EventLoop> loops_;
   Tcp::acceptor acceptor_;
   Tcp::endpoint endpoint_;

@@ -18,7 +18,9 @@ struct Request {
   std::string path;  // Without the query.
   Headers headers;   // Names in lower case.
   std::string body;
-  std::string query;  // What follows the "?", as it was sent.
+  std::string query;                   // What follows the "?", as it was sent.
+  std::string id;                      // From Handler::Label.
+  std::shared_ptr<const void> charge;  // Counts the body against the limit on all that are held.
 
   // Empty when absent.
   std::string_view Header(std::string_view name) const {
@@ -68,13 +70,18 @@ class Handler {
  public:
   virtual ~Handler() = default;
 
+  // Gives the request its id, and returns the headers for whichever response it gets.
+  virtual Headers Label(Request& request) const = 0;
   // Sees the headers alone. A response given here is sent, and the body is never read.
   virtual std::optional<Response> Screen(const Request& request) const = 0;
+  virtual size_t BodyLimit(const Request& request) const = 0;  // Once it has passed the screen.
   virtual std::unique_ptr<Responder> Start(Request request) const = 0;
   // The response to a request that breaks the protocol or a limit, and so may be incomplete.
   virtual Response Refuse(const Request& request, int status, const std::string& reason) const = 0;
-  // Headers for whichever response this request gets.
-  virtual Headers CommonHeaders(const Request& request) const = 0;
+  // A probe is answered even past the limit on connections.
+  virtual bool IsProbe(const Request& request) const = 0;
+  // False once clients should take their next request elsewhere.
+  virtual bool KeepsConnections() const = 0;
 };
 
 }  // namespace nibble::http

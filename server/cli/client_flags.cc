@@ -1,0 +1,29 @@
+#include "server/cli/client_flags.h"
+
+#include <algorithm>
+#include <string>
+
+namespace nibble {
+namespace {
+
+// The key is written into a header, which a line end would split.
+std::string CheckClientKey(const std::string& key) {
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
+  return std::all_of(key.begin(), key.end(), is_plain) ? "" : "must be printable ASCII";
+}
+
+}  // namespace
+
+void AddClientFlags(CLI::App& command, ClientAccess& access) {
+  command.add_option("--api-key", access.api_key, "The server's key")
+      ->envname("NIBBLE_API_KEY")
+      ->check(CheckClientKey);
+  command.add_flag("--tls", access.tls, "Speak gRPC over TLS");
+  command
+      .add_option("--ca-file", access.ca_file,
+                  "Trust these certificates in place of the system's; implies --tls")
+      ->check(CLI::Validator(CLI::ExistingFile).description(""))
+      ->type_name("FILE");
+}
+
+}  // namespace nibble
