@@ -48,10 +48,11 @@ struct TrainingTask {
   std::chrono::seconds checkpoint_interval{30};
   int checkpoint_steps = 0;  // If not 0, it is also replaced after every so many steps.
 
-  // Either may be empty, and what they throw ends the run. They are called on the caller's thread
+  // Each may be empty, and what they throw ends the run. They are called on the caller's thread
   // before the checkpoint is written, so after a crash some steps are reported again.
   std::function<void(const StepReport&)> on_step;
   std::function<void(const StepReport&, const Adapter&)> on_epoch;  // After its last on_step.
+  std::function<void()> before_checkpoint;
 };
 
 // Returns the trained adapter, or nothing if `stop` came first, which it heeds within a slice. The

@@ -102,11 +102,6 @@ class Transfer {
   std::string failure_;
 };
 
-std::string ApiRoot(std::string url) {
-  while (url.ends_with('/')) url.pop_back();
-  return url.ends_with("/v1") ? url : url + "/v1";
-}
-
 class HttpClient final : public Client {
  public:
   HttpClient(const std::string& url, const ClientAccess& access)

@@ -59,6 +59,11 @@ std::optional<TokenUsage> ReadUsage(const Json& usage) {
 
 }  // namespace
 
+std::string ApiRoot(std::string url) {
+  while (url.ends_with('/')) url.pop_back();
+  return url.ends_with("/v1") ? url : url + "/v1";
+}
+
 bool IsJsonObject(std::string_view text) { return ParseLeniently(text).is_object(); }
 
 std::string OpenAiRequestBody(const Prompt& prompt, const RequestOptions& options) {

@@ -8,6 +8,9 @@
 
 namespace nibble::bench {
 
+// The URL of a server's /v1, whether or not `url` ends in it.
+std::string ApiRoot(std::string url);
+
 bool IsJsonObject(std::string_view text);
 
 std::string OpenAiRequestBody(const Prompt& prompt, const RequestOptions& options);

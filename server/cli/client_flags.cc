@@ -4,15 +4,11 @@
 #include <string>
 
 namespace nibble {
-namespace {
 
-// The key is written into a header, which a line end would split.
 std::string CheckClientKey(const std::string& key) {
   const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
   return std::all_of(key.begin(), key.end(), is_plain) ? "" : "must be printable ASCII";
 }
-
-}  // namespace
 
 void AddClientFlags(CLI::App& command, ClientAccess& access) {
   command.add_option("--api-key", access.api_key, "The server's key")

@@ -2,10 +2,14 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <string>
 
 #include "server/service/client_access.h"
 
 namespace nibble {
+
+// What is wrong with it, or nothing. It is written into a header, which a line end would split.
+std::string CheckClientKey(const std::string& key);
 
 // `access` must outlive `command`.
 void AddClientFlags(CLI::App& command, ClientAccess& access);

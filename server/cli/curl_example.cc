@@ -6,15 +6,10 @@
 
 #include "engine/base/error.h"
 #include "server/cli/address.h"
+#include "server/cli/terminal.h"
 
 namespace nibble {
 namespace {
-
-std::string ShellQuote(const std::string& text) {
-  std::string quoted = "'";
-  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return quoted + "'";
-}
 
 bool CanChat(const ChatTemplate& chat_template, const nlohmann::ordered_json& messages) {
   try {

@@ -37,6 +37,12 @@ std::string Harmless(std::string_view text) {
   return shown;
 }
 
+std::string ShellQuote(const std::string& text) {
+  std::string quoted = "'";
+  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return quoted + "'";
+}
+
 std::optional<std::string> MessageReader::Next() {
   while (unread_.find('\n') == std::string::npos && ReadMore()) {
   }

@@ -11,6 +11,9 @@ namespace nibble {
 // line end and the tab become their pictures (␛) or U+FFFD, and carriage returns are dropped.
 std::string Harmless(std::string_view text);
 
+// `text` as one word of a POSIX shell.
+std::string ShellQuote(const std::string& text);
+
 // Standard input, a message at a time: a line, or on a terminal all the lines of one paste.
 class MessageReader {
  public:
