@@ -1,6 +1,7 @@
 #include "tests/support/decoder.h"
 
 #include <cmath>
+#include <string>
 
 #include "tests/support/random.h"
 #include "tests/support/weights.h"
@@ -32,8 +33,9 @@ Program RandomDecoder(const DecoderShape& shape) {
     const int rows = program.value_widths[out];
     const Weights weights = std::make_shared<RandomWeights>(rows, program.value_widths[in],
                                                             shape.format, random.Bits());
+    const std::string site = "linear" + std::to_string(ops.size());
     ops.emplace_back(
-        LinearOp{"linear", in, out, weights, random.Normals(shape.has_biases ? rows : 0, 0.2F)});
+        LinearOp{site, in, out, weights, random.Normals(shape.has_biases ? rows : 0, 0.2F)});
   };
 
   const Weights table =
