@@ -69,6 +69,14 @@ class Server:
         connection.close()
         return float(find(rf"(?m)^[^#\s]*{name}\S* (\S+)", metrics))
 
+    def memory(self, kind: str) -> int:
+        """In bytes. `kind` is VmRSS for what is resident, or VmHWM for its peak."""
+        status = Path(f"/proc/{self.process_id}/status").read_text()
+        return 1024 * int(find(rf"{kind}:\s*(\d+) kB", status))
+
+    def num_descriptors(self) -> int:
+        return len(list(Path(f"/proc/{self.process_id}/fd").iterdir()))
+
     def num_first_tokens(self) -> int:
         """How many requests have had their first token so far."""
         return int(self.metric("time_to_first_token_seconds_count"))

@@ -31,10 +31,12 @@ void CheckPorts(const ServeFlags& flags) {
   CheckCanListen(flags.http.host, flags.grpc_port, "--grpc-port");
 }
 
-void LimitConnections(ServeFlags& flags, const Engine& engine) {
+void FitLimits(ServeFlags& flags, const Engine& engine) {
   size_t& limit = flags.http.max_connections;
   limit = flags.max_connections > 0 ? flags.max_connections
                                     : std::max<size_t>(limit, 2 * engine.max_requests());
+  size_t& held_bytes = flags.http.max_held_body_bytes;
+  held_bytes = std::max(held_bytes, 2 * flags.http.max_upload_bytes);
 }
 
 GrpcOptions GrpcOptionsOf(const ServeFlags& flags) {
@@ -65,7 +67,7 @@ void Serve(ServeFlags flags) {
   spdlog::info("tool calls: {}", service.model().tool_format);
   spdlog::info("keys: {} for the API, {} for admins", flags.service.api_keys.size(),
                flags.service.admin_keys.size());
-  LimitConnections(flags, *model.engine);
+  FitLimits(flags, *model.engine);
   DeferStopSignal();
   // gRPC first, so that it is listening by the time that /ready answers.
   const std::string& host = flags.http.host;

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import serve_test_model
+from harness import TINY_MODEL, Server, serve_test_model
 from scripted import ScriptedServer
 
 
@@ -44,3 +44,16 @@ def start_server(model_dir):
         yield lambda *flags, **options: stack.enter_context(
             serve_test_model(model_dir, "--kv-cache-tokens=4096", *flags, **options)
         )
+
+
+@pytest.fixture
+def start_tiny():
+    """As `start_server`, but at once, with a model named "tiny" whose words mean nothing."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            env = {"NIBBLE_SERVED_MODEL_NAME": "tiny"} | options.pop("env", {})
+            small = ("--device=cpu", "--threads=1", "--kv-cache-tokens=4096")
+            return stack.enter_context(Server(TINY_MODEL, *small, *flags, env=env, **options))
+
+        yield start

@@ -6,6 +6,8 @@ import json
 import os
 import re
 import signal
+import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -19,9 +21,14 @@ BINARY = Path(os.environ.get("NIBBLE_BUILD_DIR", REPOSITORY / "build")).resolve(
 MODEL_NAME = "smol"
 MODEL_ALIAS = "owner/smol"
 MAX_MODEL_LEN = 2048
-PATIENCE_SECONDS = 120  # Only bounds a test that would otherwise hang.
+TINY_MODEL = REPOSITORY / "tests/e2e/quantized_v1"  # Random, with 257 tokens and a context of 256.
+IS_SANITIZED = BINARY.exists() and re.search(rb"__[at]san_init", BINARY.read_bytes()) is not None
+PATIENCE_SECONDS = 1200 if IS_SANITIZED else 120  # Only bounds a test that would otherwise hang.
+# Whatever a test leaves out, the program takes no fixed port and asks no hub.
+CONFINED = {"NIBBLE_PORT": "0", "NIBBLE_GRPC_PORT": "0", "HF_HUB_OFFLINE": "1"}
 
-_READY = re.compile(r"HTTP on http://(\S+), gRPC on (\S+)")
+_READY = re.compile(r"HTTP on (https?)://(\S+), gRPC on ([^\s\"]+)")
+_SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
 
 
 def wait_until(condition, what):
@@ -44,13 +51,41 @@ def events_of(stream, named=False):
 
 def clean_environment():
     """This process's environment, less the variables that would configure the server."""
-    return {key: value for key, value in os.environ.items() if not key.startswith("NIBBLE_")}
+    env = {key: value for key, value in os.environ.items() if not key.startswith("NIBBLE_")}
+    # A sanitizer's own status is 1, which tests expect of other failures.
+    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
+        env[name] = ":".join(filter(None, ["exitcode=99", env.get(name)]))
+    return env
+
+
+def nibble(*arguments, env=None, stdin=""):
+    """Runs the program to its end."""
+    return subprocess.run(
+        [BINARY, *map(str, arguments)],
+        env=clean_environment() | CONFINED | (env or {}),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+        check=False,
+    )
+
+
+def error_of(result, status):
+    """The one line that follows the log."""
+    assert result.returncode == status, result.stderr
+    assert result.stdout == ""
+    (line,) = [line for line in result.stderr.splitlines() if not re.match(r"\d{4}-", line)]
+    assert line.startswith("nibble: ")
+    return line
 
 
 class Server:
-    """A ready `nibble serve ARGUMENTS` on free ports. As a context manager, it ends the process."""
+    """A ready `nibble serve ARGUMENTS` on free ports. As a context manager, it ends the process,
+    and fails if a sanitizer has reported anything. With TLS, `ca_file` is whom to trust."""
 
-    def __init__(self, *arguments, env=None, program=(BINARY, "serve")):
+    def __init__(self, *arguments, env=None, program=(BINARY, "serve"), ca_file=None):
+        self._tls = ca_file and ssl.create_default_context(cafile=ca_file)
         with contextlib.ExitStack() as stack:
             self._log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
             self.process = subprocess.Popen(
@@ -62,15 +97,20 @@ class Server:
             )
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)
-            self.http_address, self.grpc_address = wait_until(self._addresses, "it is ready")
-            self.url = f"http://{self.http_address}"
+            scheme, self.http_address, self.grpc_address = wait_until(self._addresses, "it is ready")
+            self.url = f"{scheme}://{self.http_address}"
             self._cleanup = stack.pop_all()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._cleanup.close()
+        with self._cleanup:
+            if IS_SANITIZED:  # Leaks are looked for only at an orderly exit.
+                self.process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.process.wait(30)
+            assert not _SANITIZER_REPORT.search(self.log()), self.log()
 
     def _addresses(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log()}"
@@ -92,11 +132,20 @@ class Server:
             api_key=api_key,
             max_retries=0,
             timeout=PATIENCE_SECONDS,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=self._tls or True),
             _strict_response_validation=strict,
         )
 
+    def open_socket(self, address=None):
+        """A bare one, to the HTTP port unless told otherwise."""
+        host, port = (address or self.http_address).split(":")
+        return socket.create_connection((host, int(port)), PATIENCE_SECONDS)
+
     def connect(self):
+        if self._tls:
+            return http.client.HTTPSConnection(
+                self.http_address, timeout=PATIENCE_SECONDS, context=self._tls
+            )
         return http.client.HTTPConnection(self.http_address, timeout=PATIENCE_SECONDS)
 
     def request(self, path, body=None, headers=None, method=None):

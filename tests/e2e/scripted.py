@@ -39,20 +39,28 @@ def byte_tokenizer():
 class ScriptedServer(Server):
     """A Server that keeps its files in `folder`. `tokenizer` is the text of a tokenizer.json."""
 
-    def __init__(self, folder, template=TEMPLATE, tokenizer=None, bos="<s>", eos="<|im_end|>"):
+    def __init__(self, folder, template=TEMPLATE, tokenizer=None, bos="<s>", eos="<|im_end|>", flags=()):
         self._script = folder / "script.txt"
         self.say("")
         (folder / "chat_template.jinja").write_text(template)
         (folder / "tokenizer.json").write_text(tokenizer or byte_tokenizer())
         config = {"bos_token": bos, "eos_token": eos}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
-        super().__init__(folder, program=[BINARY.parent / "scripted_server"])
+        super().__init__(folder, *flags, program=[BINARY.parent / "scripted_server"])
 
     def say(self, text):
         """Makes `text` the reply to every later request."""
         staged = self._script.with_suffix(".new")
         staged.write_text(text)
         staged.replace(self._script)
+
+    def tell_device(self, order):
+        """On "hold" its steps wait; on "fault" they fail for good; on "go on" they run."""
+        hold = self._script.with_name("hold")
+        if order != "go on":
+            self._script.with_name(order).touch()
+        if order != "hold":
+            hold.unlink(missing_ok=True)
 
     def prompt(self, **body):
         """The text that the model is given for a chat request."""

@@ -10,37 +10,18 @@ import subprocess
 import pytest
 from harness import (
     BINARY,
+    CONFINED,
     MODEL_NAME,
     PATIENCE_SECONDS,
     REPOSITORY,
     Server,
     clean_environment,
+    error_of,
+    nibble,
     wait_until,
 )
 
-# Whatever a test leaves out, the program takes no fixed port and asks no hub.
-CONFINED = {"NIBBLE_PORT": "0", "NIBBLE_GRPC_PORT": "0", "HF_HUB_OFFLINE": "1"}
 SMALL = ("--device=cpu", "--quantization=int4")
-
-
-def nibble(*arguments, env=None):
-    return subprocess.run(
-        [BINARY, *map(str, arguments)],
-        env=clean_environment() | CONFINED | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE_SECONDS,
-        check=False,
-    )
-
-
-def error_of(result, status):
-    """The one line that follows the log."""
-    assert result.returncode == status, result.stderr
-    assert result.stdout == ""
-    (line,) = [line for line in result.stderr.splitlines() if not re.match(r"\d{4}-", line)]
-    assert line.startswith("nibble: ")
-    return line
 
 
 def served(server, key=None):
@@ -66,7 +47,8 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_version_and_help():
-    assert re.fullmatch(r"nibble \d+\.\d+\.\d+ \(cpu(, cuda)?\)\n", nibble("--version").stdout)
+    version = r"nibble \d+\.\d+\.\d+ \(cpu(, cuda)?\)(, commit [0-9a-f]{7,}(-dirty)?)?\n"
+    assert re.fullmatch(version, nibble("--version").stdout)
     bare = nibble()
     assert bare.returncode == 2
     assert "serve" in bare.stderr
@@ -104,8 +86,8 @@ def test_the_manual_names_every_flag():
         (["serve", "m", "-tp", "2"], {}, "--tensor-parallel-size can only be 1"),
         (["serve", "m", "--generation_config=vllm"], {}, "--generation-config"),
         (["serve", "m", "--quantization=fp8"], {}, "--quantization"),
-        (["serve", "m", "--ssl-keyfile", "key.pem"], {}, "--ssl-keyfile is not supported"),
-        (["serve", "m", "--lora-modules", "a=b", "c=d"], {}, "--lora-modules is not supported"),
+        (["serve", "m", "--ssl-ca-certs", "ca.pem"], {}, "--ssl-ca-certs is not supported"),
+        (["serve", "m"], {"NIBBLE_API_KEY_FILE": "absent.txt"}, "absent.txt"),
         (["serve", "m"], {"NIBBLE_SKIP_TOKENIZER_INIT": "1"}, "--skip-tokenizer-init"),
     ],
 )

@@ -1,13 +1,17 @@
-"""The process as an operator meets it: metrics, keys, browsers, overload and shutdown."""
+"""The process as an operator meets it: metrics, logs, browsers, overload and shutdown."""
 
 import contextlib
+import datetime
 import json
 import re
 import signal
+import subprocess
+import sys
 
 import openai
 import pytest
-from harness import MODEL_NAME, PATIENCE_SECONDS, wait_until
+from grpc_client import connect, pb, pb_grpc
+from harness import BINARY, MODEL_NAME, PATIENCE_SECONDS, REPOSITORY, clean_environment, wait_until
 
 ENDLESS = {"model": MODEL_NAME, "prompt": "a", "extra_body": {"ignore_eos": True}}
 
@@ -96,6 +100,7 @@ def test_keys_hosts_and_origins(start_server):
     preflight = server.request("/v1/completions", headers=asking, method="OPTIONS")
     assert preflight.status == 200
     assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
+    assert preflight.headers["Access-Control-Allow-Methods"] == "GET, POST, DELETE"
     refusal = server.request("/v1/models", headers={"Origin": page})
     assert (refusal.status, refusal.headers["Access-Control-Allow-Origin"]) == (401, page)
 
@@ -130,3 +135,71 @@ def test_a_stream_that_outlasts_the_drain_is_told(start_server):
     assert server.stop() == 0
     with pytest.raises(openai.APIError, match="shut down"):
         list(stream)
+
+
+def test_a_shutdown_delay_serves_on_but_sends_clients_elsewhere(start_tiny):
+    server = start_tiny(f"--shutdown-delay={PATIENCE_SECONDS}")
+    body = {"prompt": "a", "max_tokens": 1}
+    assert server.request("/v1/completions", body).headers["Connection"] is None
+    server.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: server.request("/ready").status == 503, "it is unready")
+    late = server.request("/v1/completions", body)
+    assert (late.status, late.headers["Connection"]) == (200, "close")
+    with connect(server) as channel:
+        assert pb_grpc.InferenceStub(channel).Generate(pb.GenerateRequest(text="a", max_tokens=1))
+    assert start_tiny("--shutdown-delay=1").stop() == 0
+
+
+def test_a_json_log_has_one_line_for_each_request(start_tiny):
+    name = 'a "b"\n\x1b[2J\x9b{é}'
+    server = start_tiny("--log-format=json", "--served-model-name", name)
+    body = {"prompt": "dear diary, " * 4, "max_tokens": 9, "ignore_eos": True}
+    ids = ["first", 'a" b=\\', "remote", "bad"]
+    replies = [server.request("/v1/completions", body, {"x-request-id": id}) for id in ids[:2]]
+    with connect(server) as channel:
+        request = pb.GenerateRequest(text="dear diary", max_tokens=1, ignore_eos=True, n=2)
+        pb_grpc.InferenceStub(channel).Generate(request, metadata=[("x-request-id", "remote")])
+    server.request("/v1/completions", body | {"top_p": "diary"}, {"x-request-id": "bad"})
+    assert server.metric("request_refused_total", reason="invalid") == 1
+    assert server.stop() == 0
+
+    assert server.log().isascii() and "diary" not in server.log()
+    lines = [json.loads(line) for line in server.log().splitlines()]
+    assert all(datetime.datetime.fromisoformat(line["time"]).tzinfo for line in lines)
+    assert sorted(line["request_id"] for line in lines if "request_id" in line) == sorted(ids)
+    _, second, remote, bad = (next(x for x in lines if x.get("request_id") == id) for id in ids)
+    reply = json.loads(replies[1].text)
+    assert reply["id"].endswith(second["id"])
+    assert (second["model"], second["outcome"], second["level"]) == (name, "length", "info")
+    assert second["prompt_tokens"] == reply["usage"]["prompt_tokens"]
+    assert second["cached_tokens"] == reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    phases = [second[f"{phase}_ms"] for phase in ("queue", "prefill", "decode")]
+    assert min(phases) >= 0 and sum(phases) <= second["total_ms"] + 0.2  # Each is rounded.
+    assert (remote["choices"], remote["completion_tokens"]) == (2, 2)
+    assert (bad["message"], bad["route"], bad["reason"]) == ("refused", "/v1/completions", "invalid")
+
+
+def test_users_text_cannot_forge_a_line_of_the_text_log(start_tiny):
+    server = start_tiny("--served-model-name", "a\n2030-01-01 \x1b[2J\x9b")
+    body = {"prompt": "a", "max_tokens": 1}
+    server.request("/v1/completions", body, {"x-request-id": "x outcome=forged"})
+    assert server.stop() == 0
+    assert r'request_id="x outcome=forged" model="a\n2030-01-01 \u001b[2J\u009b" ' in server.log()
+    assert not re.search("^2030|[\x1b\x9b]", server.log(), re.MULTILINE)
+
+
+def test_the_lines_for_requests_can_be_turned_off(start_tiny):
+    server = start_tiny("--disable-log-requests")
+    server.post("/v1/completions", prompt="a", max_tokens=1)
+    assert server.stop() == 0
+    assert "request_id" not in server.log()
+
+
+def test_a_short_soak():
+    command = [sys.executable, REPOSITORY / "bench/soak.py", f"--build={BINARY.parent}"]
+    command += ["--requests=2000", "--max-num-seqs=8", "--device=cpu", "--threads=1"]
+    # Freed memory is held back by AddressSanitizer, and would count as growth.
+    env = clean_environment()
+    env["ASAN_OPTIONS"] += ":quarantine_size_mb=1"
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr

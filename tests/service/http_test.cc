@@ -141,6 +141,8 @@ TEST(Http, RefusesWhatBreaksALimitOrTheProtocol) {
       {post + "X: " + std::string(300, 'a') + "\r\n\r\n", "431"},
       {post + "Expect: 100-continue\r\nContent-Length: 51\r\n\r\n", "413"},
       {post + "Transfer-Encoding: chunked\r\n\r\n33\r\n" + std::string(51, ' ') + "\r\n", "413"},
+      {post + "Transfer-Encoding: chunked\r\n\r\n1;" + std::string(300, 'a'), "431"},
+      {post + "Transfer-Encoding: chunked\r\n\r\n0\r\nX: " + std::string(300, 'a'), "431"},
       {post + "Content-Length: 1\r\nContent-Length: 2\r\n\r\n", "400"},
       {"\x16\x03\x01 hello\r\n\r\n", "400"},
   };
@@ -149,6 +151,43 @@ TEST(Http, RefusesWhatBreaksALimitOrTheProtocol) {
     EXPECT_THAT(response, StartsWith("HTTP/1.1 " + status));
     EXPECT_THAT(response, HasSubstr(R"({"error":{"message":)"));
   }
+}
+
+TEST(Http, PastTheLimitOnConnectionsOnlyProbesAreAnswered) {
+  Rig rig({});
+  const HttpServer server(rig.service, {.port = 0, .max_connections = 1});
+  const std::string models = "GET /v1/models HTTP/1.1\r\n\r\n";
+  {
+    const BareClient first(server, models);
+    EXPECT_THAT(first.Read("]}"), StartsWith("HTTP/1.1 200"));
+    const std::string refusal = BareClient(server, models).Read();
+    EXPECT_THAT(refusal, StartsWith("HTTP/1.1 429"));
+    EXPECT_THAT(refusal, HasSubstr("Retry-After: 1\r\n"));
+    EXPECT_THAT(BareClient(server, "GET /health HTTP/1.1\r\n\r\n").Read(),
+                StartsWith("HTTP/1.1 200"));
+  }
+  Eventually([&] { return BareClient(server, models).Read("\n") == "HTTP/1.1 200 OK\r\n"; });
+}
+
+TEST(Http, LargeBodiesShareABudgetThatSmallOnesIgnore) {
+  Rig rig({});
+  const HttpServer server(rig.service, {.port = 0, .max_held_body_bytes = 150'000});
+  const auto padded = [](size_t size) {
+    const std::string body = R"({"tokens":[65]})" + std::string(size, ' ');
+    return "POST /detokenize HTTP/1.1\r\nContent-Length: " + std::to_string(body.size()) +
+           "\r\n\r\n" + body;
+  };
+  const auto status = [&](size_t size) { return BareClient(server, padded(size)).Read("\n"); };
+  const std::string fine = "HTTP/1.1 200 OK\r\n";
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(status(140'000), fine);
+  std::optional<BareClient> unfinished;
+  Eventually([&] {  // Either of the two may be first.
+    unfinished.emplace(server, padded(140'000).substr(0, 139'000));
+    return status(140'000) == "HTTP/1.1 429 Too Many Requests\r\n";
+  });
+  EXPECT_EQ(status(50'000), fine);
+  unfinished.reset();
+  Eventually([&] { return status(140'000) == fine; });
 }
 
 TEST(Http, AsksForABodyThatWaits) {

@@ -1,6 +1,7 @@
 #include "tests/service/rig.h"
 
 #include <gtest/gtest.h>
+#include <spdlog/spdlog.h>
 
 #include <cmath>
 #include <sstream>
@@ -118,7 +119,9 @@ Rig::Rig(const RigOptions& options)
       chat_template(MakeToyTemplate()),
       engine(std::make_unique<ScriptedBackend>(options, gate), {0}, kRigVocab,
              {.max_queued_requests = options.max_queued_requests}),
-      service(engine, tokenizer, chat_template, options.service) {}
+      service(engine, tokenizer, chat_template, options.service) {
+  spdlog::set_level(spdlog::level::warn);
+}
 
 Rig::~Rig() { gate.Open(); }
 

@@ -255,6 +255,17 @@ TEST(Load, TheWorkersQueueIsBounded) {
   EXPECT_EQ(num_run, 2);
 }
 
+TEST(Load, LargeInputsHoldUpNoOrdinaryOne) {
+  StepGate gate;
+  std::atomic<bool> has_run = false;
+  Rig rig({});
+  gate.Allow(0);
+  for (int i = 0; i < 8; ++i) rig.service.Post([&gate] { gate.Pass(); }, size_t{30} << 20);
+  rig.service.Post([&has_run] { has_run = true; }, 1000);
+  Eventually([&] { return has_run.load(); });
+  gate.Open();
+}
+
 TEST(Probes, LivenessFailsOnlyWhileWorkIsStuck) {
   RigOptions options;
   options.service.max_stall = {};
