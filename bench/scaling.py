@@ -107,7 +107,9 @@ CASES = [
     ),
     Case("Tokens, detokenized", 100_000, posting("/detokenize", lambda n: {"tokens": [99] * n})),
     Case("Messages, rendered", 1000, tokenizing(lambda n: {"messages": messages(n)})),
-    Case("Tools, rendered", 100, tokenizing(lambda n: {"messages": messages(1), "tools": tools(n)})),
+    Case(
+        "Tools, rendered", 100, tokenizing(lambda n: {"messages": messages(1), "tools": tools(n)})
+    ),
     Case("Keys of a JSON object", 10_000, completing(lambda n: {f"k{i}": i for i in range(n)})),
     Case("Properties of a schema", 100, completing(lambda n: {"guided_json": schema(n)})),
     Case(
@@ -166,7 +168,9 @@ def main() -> None:
     print("| What | Size | CPU ms | At 10 times | MB | At 10 times |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            results = [run_case(each, args, Path(scratch)) for each in CASES if args.only in each.name]
+            results = [
+                run_case(each, args, Path(scratch)) for each in CASES if args.only in each.name
+            ]
         except (BenchmarkError, OSError) as error:
             sys.exit(f"scaling: {error}")
     sys.exit(0 if results and all(results) else 1)

@@ -97,7 +97,9 @@ class Server:
             )
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)
-            scheme, self.http_address, self.grpc_address = wait_until(self._addresses, "it is ready")
+            scheme, self.http_address, self.grpc_address = wait_until(
+                self._addresses, "it is ready"
+            )
             self.url = f"{scheme}://{self.http_address}"
             self._cleanup = stack.pop_all()
 

@@ -39,7 +39,9 @@ def byte_tokenizer():
 class ScriptedServer(Server):
     """A Server that keeps its files in `folder`. `tokenizer` is the text of a tokenizer.json."""
 
-    def __init__(self, folder, template=TEMPLATE, tokenizer=None, bos="<s>", eos="<|im_end|>", flags=()):
+    def __init__(
+        self, folder, template=TEMPLATE, tokenizer=None, bos="<s>", eos="<|im_end|>", flags=()
+    ):
         self._script = folder / "script.txt"
         self.say("")
         (folder / "chat_template.jinja").write_text(template)

@@ -192,7 +192,9 @@ def test_a_client_that_leaves_is_noticed_through_tls(secure):
 
 def test_tls_over_grpc(secure, pems):
     trust = grpc.ssl_channel_credentials((pems / "root.pem").read_bytes())
-    with grpc.secure_channel(secure.grpc_address, trust, [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.secure_channel(
+        secure.grpc_address, trust, [("grpc.enable_http_proxy", 0)]
+    ) as channel:
         request = pb.GenerateRequest(text="a", max_tokens=3, ignore_eos=True)
         stub = pb_grpc.InferenceStub(channel)
         reply = stub.Generate(request, metadata=list(bearer("user").items()))

@@ -93,7 +93,11 @@ def test_a_waiting_grpc_call_is_kept_alive_by_pings(impatient):
         return len(payload).to_bytes(3, "big") + struct.pack("!BBI", kind, flags, stream) + payload
 
     fields = {":method": "POST", ":scheme": "http", ":authority": "localhost", "te": "trailers"}
-    fields = {":path": "/nibble.v1.Inference/Generate", **fields, "content-type": "application/grpc"}
+    fields = {
+        ":path": "/nibble.v1.Inference/Generate",
+        **fields,
+        "content-type": "application/grpc",
+    }
     literals = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in fields.items()).encode()
     message = ENDLESS.SerializeToString()
     impatient.tell_device("hold")
@@ -117,7 +121,9 @@ def test_calls_past_the_limit_are_refused_until_a_place_is_free(start_tiny):
     with connect(server) as channel:
 
         def code():
-            return pb_grpc.InferenceStub(channel).GetModelInfo.future(pb.GetModelInfoRequest()).code()
+            return (
+                pb_grpc.InferenceStub(channel).GetModelInfo.future(pb.GetModelInfoRequest()).code()
+            )
 
         with silent_call(server, "Generate") as call:
             wait_until(lambda: call.done() or code() == Code.RESOURCE_EXHAUSTED, "one is refused")

@@ -176,7 +176,11 @@ def test_a_json_log_has_one_line_for_each_request(start_tiny):
     phases = [second[f"{phase}_ms"] for phase in ("queue", "prefill", "decode")]
     assert min(phases) >= 0 and sum(phases) <= second["total_ms"] + 0.2  # Each is rounded.
     assert (remote["choices"], remote["completion_tokens"]) == (2, 2)
-    assert (bad["message"], bad["route"], bad["reason"]) == ("refused", "/v1/completions", "invalid")
+    assert (bad["message"], bad["route"], bad["reason"]) == (
+        "refused",
+        "/v1/completions",
+        "invalid",
+    )
 
 
 def test_users_text_cannot_forge_a_line_of_the_text_log(start_tiny):
