@@ -4,6 +4,7 @@
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/convert.h"
 #include "kernels/cpu/simd/matmul.h"
+#include "kernels/cpu/simd/optimizer_steps.h"
 #include "kernels/cpu/simd/rowwise.h"
 
 namespace nibble::cpu {
@@ -26,7 +27,9 @@ constexpr KernelTable MakeTable(const char* name) {
           .merge = Merge,
           .largest = Largest,
           .find_at_least = FindAtLeast,
-          .weigh = Weigh};
+          .weigh = Weigh,
+          .qpola = QpolaElements,
+          .adamw = AdamWElements};
 }
 
 }  // namespace
