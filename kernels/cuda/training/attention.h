@@ -15,14 +15,15 @@ namespace nibble::cuda {
 struct DenseAttention {
   AttentionShape shape;
   int num_rows = 0;
-  int num_sequences = 0;
+  int num_sequences = 0;  // At most 65,535. Some may be empty.
   int max_length = 0;
   const int32_t* starts = nullptr;  // Each sequence's first row, and then num_rows.
   Matrix queries;
   Matrix keys;
   Matrix values;
   Matrix out;
-  float* log_sums = nullptr;  // num_rows * num_heads, which the forward pass leaves the backward.
+  // [head][row], which the forward pass leaves the backward: log2 of the sum of exp(score).
+  float* log_sums = nullptr;
 };
 
 // Writes `out` and `log_sums`.
@@ -37,6 +38,8 @@ struct AttentionGradients {
 };
 
 size_t AttentionWorkspaceBytes(const AttentionShape& shape, int num_rows);
+
+// Gives the same bits in every run.
 void AttendBackward(const Queue& queue, const DenseAttention& attention,
                     const AttentionGradients& gradients);
 

@@ -8,7 +8,11 @@
 namespace nibble::cuda {
 
 // gradients[row] = incoming[row] + scale * (softmax(logits[row]) - one_hot(label)). A row with
-// kIgnoredLabel has loss 0 and passes `incoming` on. Rows need no alignment.
+// kIgnoredLabel has loss 0, is not correct and passes `incoming` on; its logits are not read. A
+// logit that is NaN or +inf makes its row's loss and gradients NaN.
+//
+// Rows need no alignment, but are slow unless a row starts at the same place within 16 bytes in all
+// the matrices.
 struct CrossEntropyParams {
   int num_rows = 0;
   int vocab_size = 0;
