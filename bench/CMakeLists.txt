@@ -8,6 +8,7 @@ endfunction()
 
 nibble_benchmark(cpu_kernels backend_cpu)
 nibble_benchmark(cpu_model backend_cpu engine_model)
+nibble_benchmark(cpu_training backend_cpu engine_model)
 nibble_benchmark(masks engine_grammar)
 if(NIBBLE_CUDA)
   nibble_benchmark(cuda_attention kernels_cuda)

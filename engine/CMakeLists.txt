@@ -18,7 +18,7 @@ nibble_library(engine_model FOLDERS model USES engine_checkpoint engine_tokenize
 nibble_library(engine_core FOLDERS . cache scheduler USES engine_base OpenSSL::Crypto)
 nibble_library(engine_adapters FOLDERS adapters training USES engine_core engine_model)
 
-nibble_library(backend_cpu FOLDERS backend/cpu USES engine_base kernels_cpu)
+nibble_library(backend_cpu FOLDERS backend/cpu backend/cpu/training USES engine_base kernels_cpu)
 nibble_library(engine_backend FOLDERS backend USES backend_cpu)
 if(NIBBLE_CUDA)
   nibble_library(backend_cuda FOLDERS backend/cuda USES engine_base kernels_cuda)

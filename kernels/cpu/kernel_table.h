@@ -20,6 +20,42 @@ struct LogitWeighting {
   float min_weight;
 };
 
+// A matrix of floats within a larger array.
+template <typename Float>
+struct Strided {
+  Float* data;
+  size_t row_stride;
+};
+
+// out[rows][cols] = left[rows][depth] * right[depth][cols]. Each sum takes its terms in order.
+struct MatrixProduct {
+  int rows;
+  int cols;
+  int depth;
+  Strided<const float> left;
+  Strided<const float> right;
+  Strided<float> out;
+  bool adds = false;            // The sums start from `out`.
+  bool left_is_turned = false;  // `left` is stored as [depth][rows].
+};
+
+// out[i][j] = scale * dot(left[i], right[j]), with `out` dense.
+struct RowProducts {
+  int left_rows;
+  int right_rows;
+  int cols;
+  Strided<const float> left;
+  Strided<const float> right;
+  float scale;
+  float* out;
+};
+
+// The keys [begins[i], ends[i]) that each of a panel of queries sees.
+struct KeysSeen {
+  int32_t begins[kPanelRows];
+  int32_t ends[kPanelRows];
+};
+
 struct KernelTable {
   const char* name;
 
@@ -32,6 +68,18 @@ struct KernelTable {
   void (*store_panel)(const float* results, int num_tokens, int count, bool adds, size_t stride,
                       float* out);
 
+  void (*multiply)(const MatrixProduct& product);
+  void (*multiply_rows)(const RowProducts& products);
+
+  // The block at `col` of `count` panels. What lies outside the matrix is 0.
+  void (*expand)(const PackedMatrix& matrix, int first_panel, int count, int col,
+                 ExpandedBlock* out);
+  // Rounds one token's `count` gradients. Their blocks are written `stride` blocks apart.
+  void (*quantize_gradients)(const float* in, int count, size_t stride, GradientBlock* out);
+  // Adds to `sums`, [num_tokens][kBlockCols], the product with kStackPanels expanded blocks.
+  void (*multiply_stack)(const ExpandedBlock* stack, const GradientBlock* in, int num_tokens,
+                         float* sums);
+
   // These may work in place.
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int count, float* out);
   void (*gated_activation)(Activation activation, const float* gate, const float* up, int count,
@@ -40,6 +88,20 @@ struct KernelTable {
   void (*scale)(const float* in, float factor, int count, float* out);
   // `turns` holds head_dim / 2 cosines, then as many sines.
   void (*rotate)(const float* turns, int head_dim, float* head);
+
+  // These clear the gradient of the output and then add to those of the inputs, so one array may
+  // serve for both.
+  void (*rms_norm_backward)(const float* in, const float* gain, float epsilon, int count,
+                            float* out_gradient, float* in_gradient);
+  void (*gated_activation_backward)(Activation activation, const float* gate, const float* up,
+                                    int count, float* out_gradient, float* gate_gradient,
+                                    float* up_gradient);
+
+  // These work in place on [num_keys][kPanelRows], a query to a column. The first turns products
+  // into weights, and the second the gradients of those weights into those of the products.
+  void (*softmax_columns)(const KeysSeen& seen, float scale, int num_keys, float* products);
+  void (*softmax_columns_backward)(const float* weights, float scale, int num_keys,
+                                   float* gradients);
 
   // Saturates at the largest finite fp16. `count` is a multiple of 16.
   void (*to_f16)(const float* in, int count, uint16_t* out);

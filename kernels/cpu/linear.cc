@@ -19,9 +19,54 @@ int RowsInPanel(const PackedMatrix& matrix, int panel) {
   return std::min(kPanelRows, matrix.rows - panel * kPanelRows);
 }
 
-void ApplyAffine(const KernelTable& kernels, const Affine& affine, int panel, const Activations& in,
+void MultiplyExpanded(const KernelTable& kernels, const PackedMatrix& matrix, int panel,
+                      const Activations& in, float* results) {
+  for (int col = 0; col < matrix.cols; col += kBlockCols) {
+    alignas(kCacheLine) ExpandedBlock block;
+    kernels.expand(matrix, panel, 1, col, &block);
+    kernels.multiply({.rows = in.num_tokens,
+                      .cols = kPanelRows,
+                      .depth = kBlockCols,
+                      .left = {in.values + col, static_cast<size_t>(matrix.cols)},
+                      .right = {block[0], kPanelRows},
+                      .out = {results, kPanelRows},
+                      .adds = col > 0});
+  }
+}
+
+// Consecutive tokens of the input.
+struct TokenPass {
+  Activations in;
+  int first_token;
+};
+
+void AddLowRankTerms(const KernelTable& kernels, const Affine& affine, int panel,
+                     const TokenPass& pass, float* results) {
+  for (const LowRankTerm& term : affine.terms) {
+    const int begin = std::max(term.first_token, pass.first_token);
+    const int end =
+        std::min(term.first_token + term.num_tokens, pass.first_token + pass.in.num_tokens);
+    if (begin >= end) continue;
+    const size_t rank = term.factors.rank;
+    kernels.multiply({.rows = end - begin,
+                      .cols = RowsInPanel(*affine.weights, panel),
+                      .depth = term.factors.rank,
+                      .left = {term.hidden + (begin - term.first_token) * rank, rank},
+                      .right = {term.factors.up + panel * kPanelRows, term.factors.up_stride},
+                      .out = {results + (begin - pass.first_token) * kPanelRows, kPanelRows},
+                      .adds = true});
+  }
+}
+
+void ApplyAffine(const KernelTable& kernels, const Affine& affine, int panel, const TokenPass& pass,
                  float* results) {
-  kernels.multiply_panel(*affine.weights, panel, in, results);
+  const Activations& in = pass.in;
+  if (affine.weights->format.quantized() && in.blocks == nullptr) {
+    MultiplyExpanded(kernels, *affine.weights, panel, in, results);
+  } else {
+    kernels.multiply_panel(*affine.weights, panel, in, results);
+  }
+  AddLowRankTerms(kernels, affine, panel, pass, results);
   if (affine.bias == nullptr) return;
   for (int token = 0; token < in.num_tokens; ++token, results += kPanelRows) {
     kernels.add(results, affine.bias + panel * kPanelRows, RowsInPanel(*affine.weights, panel),
@@ -29,19 +74,20 @@ void ApplyAffine(const KernelTable& kernels, const Affine& affine, int panel, co
   }
 }
 
-// `out` is the row of the first token of `in`.
 void ProjectPanel(const KernelTable& kernels, const Projection& projection, int panel,
-                  const Activations& in, float* out) {
+                  const TokenPass& pass) {
+  const int num_tokens = pass.in.num_tokens;
   alignas(kCacheLine) PanelResults results;
-  ApplyAffine(kernels, projection.affine, panel, in, results);
+  ApplyAffine(kernels, projection.affine, panel, pass, results);
   if (projection.gate.weights != nullptr) {
     alignas(kCacheLine) PanelResults gates;
-    ApplyAffine(kernels, projection.gate, panel, in, gates);
-    kernels.gated_activation(projection.activation, gates, results, in.num_tokens * kPanelRows,
+    ApplyAffine(kernels, projection.gate, panel, pass, gates);
+    kernels.gated_activation(projection.activation, gates, results, num_tokens * kPanelRows,
                              results);
   }
   const PackedMatrix& matrix = *projection.affine.weights;
-  kernels.store_panel(results, in.num_tokens, RowsInPanel(matrix, panel), projection.adds_to_out,
+  float* out = projection.out + static_cast<size_t>(pass.first_token) * matrix.rows;
+  kernels.store_panel(results, num_tokens, RowsInPanel(matrix, panel), projection.adds_to_out,
                       matrix.rows, out + panel * kPanelRows);
 }
 
@@ -54,7 +100,7 @@ void ProjectPanels(const KernelTable& kernels, const Projection& projection, int
     if (in.blocks != nullptr) pass.blocks += token * matrix.cols / kBlockCols;
     pass.num_tokens = std::min<int>(kTokensPerPass, in.num_tokens - token);
     for (int panel = begin; panel < end; ++panel) {
-      ProjectPanel(kernels, projection, panel, pass, projection.out + token * matrix.rows);
+      ProjectPanel(kernels, projection, panel, {pass, static_cast<int>(token)});
     }
   }
 }

@@ -2,15 +2,11 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
 #include <utility>
 
 #include "engine/backend/cpu/lowering.h"
 #include "engine/base/error.h"
-#include "kernels/reference/attention.h"
-#include "kernels/reference/elementwise.h"
-#include "kernels/reference/linear.h"
-#include "kernels/reference/sampling.h"
+#include "tests/kernels/small_decoder.h"
 #include "tests/support/compare.h"
 #include "tests/support/decoder.h"
 #include "tests/support/random.h"
@@ -18,65 +14,6 @@
 
 namespace nibble::test {
 namespace {
-
-using Tokens = std::vector<int32_t>;
-
-// Runs a program on one whole sequence, an operation at a time, with the oracles.
-class Interpreter {
- public:
-  Interpreter(const Program& program, const Tokens& tokens) : program_(program), tokens_(tokens) {
-    for (const Op& any : program.ops) std::visit(*this, any);
-  }
-
-  // At each position, the log-probability of that position's own token.
-  const std::vector<float>& scores() const { return scores_; }
-
-  void operator()(const EmbedOp& op) {
-    values_[op.out].clear();
-    for (const int32_t token : tokens_) {
-      for (const float x : reference::WeightRow(*op.table, token)) values_[op.out].push_back(x);
-    }
-  }
-  void operator()(const NormOp& op) {
-    values_[op.out] = reference::RmsNorm(values_[op.in], op.gain, op.epsilon);
-  }
-  void operator()(const LinearOp& op) {
-    values_[op.out] = reference::Linear(*op.weights, values_[op.in], op.bias);
-  }
-  void operator()(const RotaryOp& op) {
-    for (const ValueId id : {op.queries, op.keys}) {
-      const size_t width = program_.value_widths[id];
-      for (int i = 0; i < std::ssize(tokens_); ++i) {
-        float* row = &values_[id][i * width];
-        const std::vector<float>& frequencies = program_.rotary_tables[op.table].frequencies;
-        std::copy_n(reference::Rotary({row, width}, i, frequencies).begin(), width, row);
-      }
-    }
-  }
-  void operator()(const AttentionOp& op) {
-    values_[op.out] =
-        reference::Attention(op.shape, values_[op.queries], values_[op.keys], values_[op.values]);
-  }
-  void operator()(const GatedActivationOp& op) {
-    values_[op.out] = reference::GatedActivation(op.activation, values_[op.gate], values_[op.up]);
-  }
-  void operator()(const AddOp& op) {
-    for (size_t i = 0; i < values_[op.sum].size(); ++i) values_[op.sum][i] += values_[op.addend][i];
-  }
-  void operator()(const LogitsOp& op) {
-    const std::vector<float> logits = reference::Linear(*op.head, values_[op.in]);
-    for (size_t i = 0; i < tokens_.size(); ++i) {
-      const std::span<const float> row(&logits[i * op.head->rows()], program_.vocab_size);
-      scores_.push_back(reference::LogProbabilities(row)[tokens_[i]]);
-    }
-  }
-
- private:
-  const Program& program_;
-  const Tokens& tokens_;
-  std::map<ValueId, std::vector<float>> values_;
-  std::vector<float> scores_;
-};
 
 // Gives the same scores through a back end, in random chunks and batches over shuffled pages.
 class Scorer {
@@ -86,6 +23,12 @@ class Scorer {
     for (size_t i = 0; i < program.cache_windows.size(); ++i) {
       pages_.push_back(random_.Permutation(backend_->info().num_pages));
     }
+  }
+
+  // Sequence i gets slot slots[i].
+  void UseAdapters(const std::vector<Adapter>& adapters, std::vector<int32_t> slots) {
+    for (int i = 0; i < std::ssize(adapters); ++i) backend_->LoadAdapter(i, adapters[i]);
+    slots_ = std::move(slots);
   }
 
   // Positions before `first_scored` ask for no logits.
@@ -123,6 +66,7 @@ class Scorer {
     const BackendInfo& info = backend_->info();
     plan.chunks.push_back({static_cast<int32_t>(plan.tokens.size()), num_rows, num_keys,
                            static_cast<int32_t>(plan.page_tables[0].size())});
+    if (!slots_.empty()) plan.adapters.push_back(slots_[sequence]);
     for (size_t group = 0; group < pages_.size(); ++group) {
       const int32_t* own = &pages_[group][sequence * info.max_context / info.page_size];
       plan.page_tables[group].insert(plan.page_tables[group].end(), own,
@@ -133,34 +77,11 @@ class Scorer {
   std::unique_ptr<Backend> backend_;
   Random random_;
   std::vector<Tokens> pages_;
+  std::vector<int32_t> slots_;
 };
-
-constexpr int kVocabulary = 75;
 
 BackendOptions OptionsWith(int threads) {
   return {.threads = threads, .max_context = 320, .max_sequences = 320, .kv_cache_tokens = 960};
-}
-
-// Its second layer has a window, and its head has rows beyond the vocabulary.
-Program SmallDecoder(const WeightFormat& format) {
-  Program program =
-      RandomDecoder({2, 64, 96, kVocabulary + 4, {4, 2, 32, 0.3F}, format, format, true, true});
-  program.vocab_size = kVocabulary;
-  program.cache_windows.push_back(9);
-  for (size_t i = program.ops.size() / 2; i < program.ops.size(); ++i) {
-    if (auto* attention = std::get_if<AttentionOp>(&program.ops[i])) {
-      attention->shape.window = 9;
-      attention->cache_group = 1;
-    }
-  }
-  return program;
-}
-
-Tokens RandomTokens(int count) {
-  Random random(count);
-  Tokens tokens(count);
-  for (int32_t& token : tokens) token = random.Int(0, kVocabulary);
-  return tokens;
 }
 
 // What remains is the fp16 cache and, with quantized weights, the int8 activations.
@@ -185,17 +106,7 @@ TEST(CpuBackend, MatchesTheOraclesInActOrder) {
   for (const WeightFormat& format : {WeightFormat{}, {4, 32, true}}) {
     for (const int num_orders : {1, 3}) {
       Program program = SmallDecoder(format);
-      Random random(num_orders);
-      const auto shuffle = [&](Weights& weights) {
-        const auto shuffled = std::make_shared<RandomWeights>(weights->rows(), weights->cols(),
-                                                              format, random.Bits());
-        if (const int order = random.Int(0, num_orders); order < 2) shuffled->ShuffleInputs(order);
-        weights = shuffled;
-      };
-      for (Op& op : program.ops) {
-        if (auto* linear = std::get_if<LinearOp>(&op)) shuffle(linear->weights);
-        if (auto* logits = std::get_if<LogitsOp>(&op)) shuffle(logits->head);
-      }
+      StoreInActOrder(program, num_orders);
       EXPECT_TRUE(AllClose(Scorer(program, OptionsWith(2), 1).Run({tokens}, 12)[0],
                            Interpreter(program, tokens).scores(), format.quantized() ? 1e-2 : 5e-4))
           << FormatName(format) << ", " << num_orders << " orders";
@@ -215,6 +126,56 @@ TEST(CpuBackend, ARowGetsTheSameBitsWhateverElseRuns) {
       EXPECT_TRUE(SameBits(together, std::span(alone).subspan(skipped))) << threads << " threads";
     }
   }
+}
+
+BackendOptions AdapterOptions(int threads) {
+  BackendOptions options = OptionsWith(threads);
+  options.max_adapters = 2;
+  options.max_adapter_rank = 19;
+  return options;
+}
+
+TEST(CpuBackend, MatchesTheOraclesWithAdaptersAndTheBaseInOneBatch) {
+  const std::vector<Tokens> sequences = {RandomTokens(21), RandomTokens(19), RandomTokens(20)};
+  for (const WeightFormat& format : {WeightFormat{}, {4, 32, true}}) {
+    for (const bool fused : {false, true}) {
+      Program program = SmallDecoder(format, fused);
+      if (!fused) StoreInActOrder(program, 3);
+      const std::vector<Adapter> adapters = {RandomAdapter(program, {19, 0, 4}),
+                                             RandomAdapter(program, {1, 8})};
+      Scorer scorer(program, AdapterOptions(2), 1);
+      scorer.UseAdapters({adapters[1]}, {});  // To be replaced.
+      scorer.UseAdapters(adapters, {1, kNoAdapter, 0});
+      const std::vector<std::vector<float>> got = scorer.Run(sequences, 12, 5);
+      const Adapter used[] = {adapters[1], {}, adapters[0]};
+      for (size_t i = 0; i < sequences.size(); ++i) {
+        const std::vector<float> want = Interpreter(program, sequences[i], used[i]).scores();
+        EXPECT_TRUE(AllClose(got[i], std::span(want).subspan(5), format.quantized() ? 1e-2 : 5e-4))
+            << FormatName(format) << ", fused " << fused << ", sequence " << i;
+      }
+    }
+  }
+}
+
+TEST(CpuBackend, ARowGetsTheSameBitsWhateverAdaptersOthersUse) {
+  const std::vector<Tokens> sequences = {RandomTokens(130), RandomTokens(33), RandomTokens(120)};
+  const Program program = SmallDecoder({4, 32, true});
+  const std::vector<Adapter> adapters = {RandomAdapter(program, {8}), RandomAdapter(program, {5})};
+  for (const int32_t slot : {kNoAdapter, 0, 1}) {
+    Scorer alone(program, slot == kNoAdapter ? OptionsWith(1) : AdapterOptions(1), 0);
+    if (slot != kNoAdapter) alone.UseAdapters(adapters, {slot});
+    Scorer together(program, AdapterOptions(3), 1);
+    together.UseAdapters(adapters, {0, 1, slot});
+    EXPECT_TRUE(SameBits(together.Run(sequences, 100)[2], alone.Run({sequences[2]}, 1)[0])) << slot;
+  }
+}
+
+TEST(CpuBackend, RefusesAnAdapterThatItMadeNoRoomFor) {
+  const Program program = SmallDecoder({});
+  const auto backend = MakeCpuBackend(program, AdapterOptions(1));
+  EXPECT_THROW(backend->LoadAdapter(2, RandomAdapter(program, {1})), Error);
+  EXPECT_THROW(backend->LoadAdapter(0, RandomAdapter(program, {20})), Error);
+  EXPECT_THROW(backend->LoadAdapter(0, RandomAdapter(SmallDecoder({}, true), {1})), Error);
 }
 
 // With values that all have one width, any operation may read and write any of them, so these

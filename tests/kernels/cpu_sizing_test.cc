@@ -78,6 +78,28 @@ TEST(CpuSizing, RefusesWhatCannotFit) {
   EXPECT_THROW(LimitsWithin(8 << 20, {.max_context = 16, .kv_cache_tokens = INT64_MAX}), Error);
 }
 
+TEST(CpuSizing, TakesTrainingMemoryFromTheCache) {
+  const BackendInfo plain = LimitsWithin(64 << 20, {.max_context = 1 << 20});
+  EXPECT_EQ(plain.training_bytes, 0);
+  for (const int64_t asked : {0, 32 << 20}) {
+    const BackendInfo info =
+        LimitsWithin(64 << 20, {.max_context = 1 << 20, .training_bytes = asked});
+    EXPECT_GE(info.training_bytes, std::max<int64_t>(asked, 8 << 20));
+    EXPECT_LT(info.kv_cache_bytes, plain.kv_cache_bytes);
+    EXPECT_LT(info.kv_cache_bytes + info.training_bytes, 64 << 20);
+    EXPECT_GT(info.training_slice_seconds, 0);
+  }
+  EXPECT_THROW(LimitsWithin(64 << 20, {.max_context = 16, .training_bytes = 64 << 20}), Error);
+}
+
+TEST(CpuSizing, LeavesTrainingWhatACacheOfAGivenSizeDoesNotNeed) {
+  const int64_t tokens = LimitsWithin(64 << 20, {.max_context = 1 << 20}).max_context * 3 / 2;
+  const BackendInfo info =
+      LimitsWithin(64 << 20, {.max_context = 16, .kv_cache_tokens = tokens, .training_bytes = 0});
+  EXPECT_GT(info.training_bytes, 0);
+  EXPECT_LT(info.kv_cache_bytes + info.training_bytes, 64 << 20);
+}
+
 TEST(CpuSizing, GivesASlowMachineShorterSteps) {
   const Program program = RandomDecoder({1, 32, 32, 50, {1, 1, 32}});
   const auto limits_at = [&](double speed) {

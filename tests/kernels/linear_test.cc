@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/cpu/linear_backward.h"
 #include "kernels/cpu/packed_weights.h"
 #include "kernels/reference/elementwise.h"
 #include "kernels/reference/linear.h"
@@ -85,6 +86,21 @@ class LinearTest : public KernelTest {
     cpu::Linear(context, projection, {in.data(), Quantize(in).data(), tokens});
     return out;
   }
+
+  // Adds to `in_gradients`.
+  static std::vector<float> Backward(const cpu::Context& context, const WeightSource& source,
+                                     std::span<const float> out_gradients, bool rounds,
+                                     std::vector<float> in_gradients) {
+    const WeightSource* sources[] = {&source};
+    const cpu::PackedWeights packed(context.pool, sources);
+    const int tokens = static_cast<int>(out_gradients.size()) / source.rows();
+    std::vector<cpu::GradientBlock> blocks(cpu::NumGradientBlocks(tokens, source.rows()));
+    in_gradients.resize(tokens * source.cols());
+    cpu::LinearBackward(context,
+                        {&packed.Of(source), source.input_order(), tokens, out_gradients.data(),
+                         in_gradients.data(), rounds ? blocks.data() : nullptr});
+    return in_gradients;
+  }
 };
 NIBBLE_KERNEL_SUITE(LinearTest);
 
@@ -160,6 +176,81 @@ TEST_P(LinearTest, ATokenGetsTheSameBitsInAnyBatch) {
                            {&whole[first * kRows], count * kRows}))
           << FormatName(format) << ", " << count << " tokens";
     }
+  }
+}
+
+TEST_P(LinearTest, ExpandsQuantizedWeightsForInputsThatAreNotRounded) {
+  for (const WeightFormat& format : kFormats) {
+    const RandomWeights source(19, ColsFor(format), format, 1);
+    const WeightSource* sources[] = {&source};
+    const cpu::PackedWeights packed(pool_, sources);
+    const std::vector<float> in = random_.Normals(3 * source.cols());
+    std::vector<float> out(3 * source.rows(), NAN);
+    const cpu::Projection projection[] = {{{&packed.Of(source)}, out.data()}};
+    cpu::Linear(context_, projection, {in.data(), nullptr, 3});
+    EXPECT_TRUE(AllClose(out, reference::Linear(source, in), 1e-5)) << FormatName(format);
+  }
+}
+
+std::vector<float> TransposedProduct(const WeightSource& source, std::span<const float> gradients) {
+  const size_t rows = source.rows();
+  const size_t cols = source.cols();
+  std::vector<float> sums(gradients.size() / rows * cols);
+  for (size_t row = 0; row < rows; ++row) {
+    const std::vector<float> weights = reference::WeightRow(source, row);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += gradients[i / cols * rows + row] * weights[i % cols];
+    }
+  }
+  return sums;
+}
+
+TEST_P(LinearTest, GoesBackwardThroughEveryFormat) {
+  for (const WeightFormat& format : kFormats) {
+    RandomWeights source(85, ColsFor(format), format, 1);
+    if (format.has_zeros) source.ShuffleInputs(2);
+    const std::vector<float> gradients = random_.Normals(9 * source.rows());
+    std::vector<float> want = TransposedProduct(source, gradients);
+    EXPECT_LT(RelativeError(Backward(context_, source, gradients, true, {}), want), 0.02)
+        << FormatName(format);
+    const std::vector<float> start = random_.Normals(want.size());
+    for (size_t i = 0; i < want.size(); ++i) want[i] += start[i];
+    EXPECT_TRUE(AllClose(Backward(context_, source, gradients, false, start), want, 1e-5))
+        << FormatName(format);
+  }
+}
+
+// Gradients that follow a column of the weights give the largest sum that their lengths allow.
+TEST_P(LinearTest, RoundsGradientsOfAnySizeAndShapeWithoutOverflow) {
+  const RandomWeights source(128, 32, {8, 32, false}, 1);
+  std::vector<float> aligned;
+  for (int col = 0; col < source.cols(); ++col) {
+    for (int row = 0; row < source.rows(); ++row) {
+      aligned.push_back(reference::WeightRow(source, row)[col] * (col % 2 == 0 ? 1 : -1));
+    }
+  }
+  std::vector<float> spiked = random_.Normals(aligned.size());
+  for (size_t i = 0; i < spiked.size(); i += 97) spiked[i] *= 1000;
+  for (std::vector<float> gradients : {aligned, spiked, std::vector<float>(128, 1)}) {
+    for (const float factor : {1e-24F, 1e24F, 1e24F}) {
+      for (float& gradient : gradients) gradient *= factor;
+      EXPECT_LT(RelativeError(Backward(context_, source, gradients, true, {}),
+                              TransposedProduct(source, gradients)),
+                0.02);
+    }
+  }
+}
+
+TEST_P(LinearTest, ATokenGoesBackwardAloneAndWithTheSameBits) {
+  const RandomWeights source(70, 96, {4, 32, true}, 1);
+  std::vector<float> gradients = random_.Normals(cpu::kMaxBackwardTokens * source.rows());
+  gradients[source.rows()] = NAN;
+  for (const bool rounds : {false, true}) {
+    const std::vector<float> all = Backward(context_, source, gradients, rounds, {});
+    const std::span<const float> first = std::span(gradients).first(source.rows());
+    EXPECT_TRUE(SameBits(Backward(lone_context_, source, first, rounds, {}),
+                         std::span(all).first(source.cols())));
+    EXPECT_TRUE(std::isnan(all[source.cols()]));
   }
 }
 

@@ -1,9 +1,11 @@
 #include "engine/backend/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "engine/backend/cpu/executor.h"
 #include "engine/backend/cpu/host_limits.h"
+#include "engine/backend/cpu/training/cpu_trainer.h"
 #include "engine/base/error.h"
 #include "kernels/cpu/sampler.h"
 
@@ -25,6 +27,7 @@ class CpuBackend : public Backend {
       samplers_.emplace_back(kernels_, program.vocab_size);
     }
     results_.reserve(info_.max_logit_rows);
+    if (options.training_bytes) tape_.emplace(program, executor_.weights());
   }
 
   const BackendInfo& info() const override { return info_; }
@@ -51,11 +54,22 @@ class CpuBackend : public Backend {
     std::copy_n(executor_.Logits(index), out.size(), out.begin());
   }
 
+  void LoadAdapter(int slot, const Adapter& adapter) override {
+    executor_.adapters().Load(slot, adapter);
+  }
+
+  std::unique_ptr<Trainer> MakeTrainer(const TrainerState& state,
+                                       const TrainerOptions& options) override {
+    if (!tape_) return Backend::MakeTrainer(state, options);
+    return MakeCpuTrainer({kernels_, pool_}, *tape_, info_.training_bytes, state, options);
+  }
+
  private:
   const KernelTable& kernels_;
   ThreadPool pool_;
   const BackendInfo info_;
   Executor executor_;
+  std::optional<Tape> tape_;
   std::vector<Sampler> samplers_;  // By thread.
   std::vector<SampleResult> results_;
 };

@@ -21,10 +21,6 @@ int MostHeads(const Program& program) {
   return most;
 }
 
-Affine AffineOf(const PackedLinear& linear) {
-  return {linear.weights, linear.bias.empty() ? nullptr : linear.bias.data()};
-}
-
 // Parts lie end to end, and the pool shares out their panels in that order.
 ThreadPool::Streams WeightStreams(const LinearStage& stage) {
   const LinearPart& first = stage.parts.front();
@@ -56,6 +52,7 @@ Executor::Executor(const Context& context, const Program& program, const Backend
       rotary_tables_(program.rotary_tables),
       cache_layout_(program),
       attention_(context, limits.max_step_tokens * MostHeads(program)),
+      adapters_(context, program, limits),
       places_(limits.max_step_tokens) {
   const int max_rows = limits.max_step_tokens;
   for (const size_t page_stride : cache_layout_.page_strides) {
@@ -76,6 +73,7 @@ void Executor::Forward(const StepPlan& plan, std::span<const SampleResult> last_
   plan_ = &plan;
   num_rows_ = static_cast<int>(plan.tokens.size());
   PlaceRows(last_samples);
+  adapters_.BeginStep(plan);
   for (size_t i = 0; i < stages_.size() && num_rows_ > 0; ++i) {
     if (!std::holds_alternative<RowStage>(stages_[i])) context_.pool.Expect(next_weights_[i]);
     std::visit([this](const auto& stage) { Run(stage); }, stages_[i]);
@@ -109,6 +107,17 @@ LayerCache Executor::CacheOf(const CacheSite& site) const {
           cache_layout_.page_strides[site.cache_group]};
 }
 
+// They read the value itself, and not a copy that was gathered for the weights.
+void Executor::AddAdapters(const LinearStage& stage) {
+  adapters_.BeginStage();
+  for (size_t i = 0; i < stage.parts.size(); ++i) {
+    const LinearPart& part = stage.parts[i];
+    projections_[i].affine.terms = adapters_.AddTerms(part.linear.op);
+    if (part.gate.weights != nullptr) projections_[i].gate.terms = adapters_.AddTerms(part.gate.op);
+  }
+  adapters_.ProjectDown(values_[stage.in.value].Row(0));
+}
+
 void Executor::Run(const RowStage& stage) {
   context_.pool.ForRanges(num_rows_, kRowsPerClaim, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
@@ -126,6 +135,7 @@ void Executor::Run(const LinearStage& stage) {
                             .gate = AffineOf(part.gate),
                             .activation = part.activation});
   }
+  if (adapters_.in_use()) AddAdapters(stage);
   Linear(context_, projections_, {RowOf(stage.in, 0), blocks_.get(), num_rows_});
 }
 
@@ -140,6 +150,7 @@ void Executor::Run(const AttentionStage& stage) {
 
 void Executor::Run(const SelectStage& stage) {
   num_rows_ = static_cast<int>(plan_->logit_rows.size());
+  adapters_.KeepRows(plan_->logit_rows);
   for (const ValueId id : stage.live_values) {
     const Rows& value = values_[id];
     for (int row = 0; row < num_rows_; ++row) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/backend/backend.h"
+#include "engine/backend/cpu/adapter_slots.h"
 #include "engine/backend/cpu/lowering.h"
 #include "engine/backend/cpu/sizing.h"
 #include "kernels/cpu/attention.h"
@@ -18,6 +19,9 @@ class Executor {
 
   // `last_samples` supplies the plan's pending tokens.
   void Forward(const StepPlan& plan, std::span<const SampleResult> last_samples);
+
+  const PackedWeights& weights() const { return weights_; }
+  AdapterSlots& adapters() { return adapters_; }
 
   // Of the last plan's logit_rows[index].
   const float* Logits(int index) const { return values_.back().Row(index); }
@@ -42,6 +46,7 @@ class Executor {
   void PlaceRows(std::span<const SampleResult> last_samples);
   float* RowOf(const LinearInput& input, int row) const;
   LayerCache CacheOf(const CacheSite& site) const;
+  void AddAdapters(const LinearStage& stage);
 
   void Run(const RowStage& stage);
   void Run(const LinearStage& stage);
@@ -71,6 +76,7 @@ class Executor {
   MappedArray<ActivationBlock> blocks_;
   std::vector<Projection> projections_;
   PagedAttention attention_;
+  AdapterSlots adapters_;
 
   // The step in progress.
   const StepPlan* plan_ = nullptr;

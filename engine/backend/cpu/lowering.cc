@@ -49,7 +49,7 @@ class Lowering {
 
   std::vector<Stage> Run() && {
     const std::vector<Op>& ops = program_.ops;
-    const size_t select_at = ops.rend() - std::find_if(ops.rbegin(), ops.rend(), NeedsEveryRow);
+    const size_t select_at = FirstOpOfSelectedRows(program_);
     while (next_ < ops.size()) {
       if (next_ == select_at) SelectRows();
       std::visit([this](const auto& op) { Take(op); }, ops[next_++]);
@@ -76,7 +76,7 @@ class Lowering {
 
   void Take(const LogitsOp& op) {
     Emit({InputFor(op.in, *op.head),
-          {{.linear = {&weights_.Of(*op.head)}, .out = LogitsValue(program_)}}});
+          {{.linear = {&weights_.Of(*op.head), {}, LastTaken()}, .out = LogitsValue(program_)}}});
   }
 
   // Takes every following linear of the same input, in the same order, with it.
@@ -85,8 +85,8 @@ class Lowering {
     for (const LinearOp* op = Peek<LinearOp>();
          op != nullptr && SameInput(*op, first) && !Touches(stage, op->out);
          op = Peek<LinearOp>()) {
-      stage.parts.push_back(PartFor(*op));
       ++next_;
+      stage.parts.push_back(PartFor(*op));
     }
     FuseActivation(stage);
     FuseAdd(stage);
@@ -146,8 +146,10 @@ class Lowering {
     return next_ < program_.ops.size() ? std::get_if<Kind>(&program_.ops[next_]) : nullptr;
   }
 
+  int LastTaken() const { return static_cast<int>(next_) - 1; }
+
   LinearPart PartFor(const LinearOp& op) const {
-    return {.linear = {&weights_.Of(*op.weights), op.bias}, .out = op.out};
+    return {.linear = {&weights_.Of(*op.weights), op.bias, LastTaken()}, .out = op.out};
   }
 
   static bool Touches(const LinearStage& stage, ValueId value) {
@@ -195,6 +197,11 @@ void CheckSupported(const Program& program) {
       throw Error(ErrorKind::kInternal, linear->site + " must not overwrite its own input");
     }
   }
+}
+
+int FirstOpOfSelectedRows(const Program& program) {
+  const std::vector<Op>& ops = program.ops;
+  return static_cast<int>(ops.rend() - std::find_if(ops.rbegin(), ops.rend(), NeedsEveryRow));
 }
 
 std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/model/program.h"
+#include "kernels/cpu/linear.h"
 #include "kernels/cpu/packed_weights.h"
 
 namespace nibble::cpu {
@@ -56,7 +57,12 @@ struct RowStage {
 struct PackedLinear {
   const PackedMatrix* weights = nullptr;
   std::vector<float> bias;
+  int op = 0;  // An index into Program::ops, by which adapters know it.
 };
+
+inline Affine AffineOf(const PackedLinear& linear) {
+  return {linear.weights, linear.bias.empty() ? nullptr : linear.bias.data()};
+}
 
 // See Projection.
 struct LinearPart {
@@ -92,6 +98,9 @@ inline ValueId LogitsValue(const Program& program) {
 
 // Throws when the program breaks a rule of the CPU kernels, and names the rule.
 void CheckSupported(const Program& program);
+
+// From this operation on, no row depends on another, or on its token or position.
+int FirstOpOfSelectedRows(const Program& program);
 
 std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program);
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string>
 
+#include "engine/backend/cpu/adapter_slots.h"
 #include "engine/backend/cpu/lowering.h"
 #include "engine/base/error.h"
 #include "kernels/cpu/attention.h"
@@ -23,6 +24,7 @@ constexpr int kMinLogitRows = 64;
 // Reusable prefixes fill any cache in time, so it grows past this only to hold one whole context.
 constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
 constexpr double kDefaultShareOfMemory = 0.6;
+constexpr double kDefaultTrainingShare = 0.25;
 
 // Typical of memory; measuring it would take too long.
 constexpr double kCoreReadBytesPerSecond = 15e9;
@@ -33,6 +35,10 @@ constexpr double kMinBudgetSeconds = 0.15;
 constexpr int kMinBudgetRows = 64;
 // With its own token a sequence then has 16 rows, over which the weights are spread thin enough.
 constexpr int kMaxDraftTokens = 15;
+// While both run, training gets two thirds of the time, or more where a reply would still come
+// faster than it can be read.
+constexpr double kStepsPerTrainingSlice = 2;
+constexpr double kMinTrainingSliceSeconds = 0.05;
 
 std::string Mebibytes(int64_t bytes) { return std::to_string(bytes >> 20) + " MiB"; }
 
@@ -86,6 +92,32 @@ int64_t ActivationBytes(const Program& program, const BackendInfo& info) {
       std::accumulate(program.value_widths.begin(), program.value_widths.end(), int64_t{0});
   const int64_t logits = int64_t{info.max_logit_rows} * program.vocab_size;
   return (width * info.max_step_tokens + logits) * int64_t{sizeof(float)};
+}
+
+int64_t AdapterBytes(const Program& program, const BackendInfo& info) {
+  return info.max_adapters * AdapterSlots::SlotFloats(LoraSites(program), info.max_adapter_rank) *
+         sizeof(float);
+}
+
+// A default share leaves alone the cache that the options ask for.
+void ReserveTraining(const BackendOptions& options, int64_t page_bytes, int64_t spare_bytes,
+                     BackendInfo& info) {
+  if (!options.training_bytes) return;
+  const double cache_bytes = (1.0 * options.kv_cache_tokens / kPageSize + 1) * page_bytes;
+  info.training_bytes =
+      *options.training_bytes > 0
+          ? *options.training_bytes
+          : static_cast<int64_t>(kDefaultTrainingShare * std::max(spare_bytes - cache_bytes, 0.0));
+  if (info.training_bytes > spare_bytes - page_bytes) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "--training-memory is " + Mebibytes(info.training_bytes) + ", but only " +
+                    Mebibytes(spare_bytes - page_bytes) + " of memory are left");
+  }
+  const StepCost& cost = info.cost;
+  const double step_seconds =
+      cost.seconds_per_step + cost.seconds_per_token + cost.seconds_per_logit_row;
+  info.training_slice_seconds =
+      std::max(kMinTrainingSliceSeconds, kStepsPerTrainingSlice * step_seconds);
 }
 
 int64_t ChoosePages(const BackendOptions& options, int max_sequences, int64_t page_bytes,
@@ -142,22 +174,27 @@ BackendInfo ChooseLimits(const Program& program, const BackendOptions& options,
   info.weight_bytes = PackedWeights::SizeBytes(WeightsInOrderOfUse(program));
   info.cost = EstimateCost(program, info.weight_bytes, machine);
   info.max_draft_tokens = kMaxDraftTokens;
+  info.max_adapters = options.max_adapters;
+  info.max_adapter_rank = options.max_adapters > 0 ? options.max_adapter_rank : 0;
   ChooseStepLimits(options, info);
 
   const std::vector<size_t> strides = CacheLayout(program).page_strides;
   const int64_t page_bytes =
       std::max<size_t>(std::accumulate(strides.begin(), strides.end(), size_t{0}), 1) *
       sizeof(uint16_t);
-  const int64_t fixed_bytes = info.weight_bytes + ActivationBytes(program, info);
+  const int64_t fixed_bytes =
+      info.weight_bytes + ActivationBytes(program, info) + AdapterBytes(program, info);
   if (fixed_bytes + page_bytes > machine.available_bytes) {
     throw Error(ErrorKind::kUnavailable,
                 "the model needs " + Mebibytes(fixed_bytes + page_bytes) + " of memory and " +
                     Mebibytes(machine.available_bytes) +
-                    " are available; try --quantization int4, a lower --max-num-batched-tokens or "
-                    "a smaller model");
+                    " are available; try --quantization int4, a lower --max-num-batched-tokens" +
+                    (info.max_adapters > 0 ? " or --max-loras," : "") + " or a smaller model");
   }
+  const int64_t spare_bytes = machine.available_bytes - fixed_bytes;
+  ReserveTraining(options, page_bytes, spare_bytes, info);
   const int64_t pages =
-      ChoosePages(options, info.max_sequences, page_bytes, machine.available_bytes - fixed_bytes);
+      ChoosePages(options, info.max_sequences, page_bytes, spare_bytes - info.training_bytes);
   info.page_size = kPageSize;
   info.num_pages = static_cast<int>(pages);
   info.kv_cache_bytes = pages * page_bytes;

@@ -25,6 +25,25 @@ struct SpanFactors {
   F32 offsets[kPanelVectors];
 };
 
+// One vector of a run, with a level in the low bits of each byte.
+template <int kBits>
+NIBBLE_INLINE U32 UnpackRun(const uint8_t* lines, int run, int vector) {
+  U32 levels = {};
+  int filled = 0;
+  NIBBLE_UNROLL
+  for (const LevelPiece& piece : kLevelPieces<kBits>[run]) {
+    if (piece.width == 0) break;
+    const auto bytes =
+        reinterpret_cast<U32>(Load(lines + piece.line * kCacheLine + vector * sizeof(U32)));
+    // Masking first lets the mask's instruction do the load.
+    U32 bits = bytes & 0x01010101U * ((1U << piece.width) - 1) << piece.shift;
+    if (piece.shift != 0) Pin(bits);
+    levels |= bits >> (piece.shift - filled);
+    filled += piece.width;
+  }
+  return levels;
+}
+
 // A block that is still packed.
 template <typename Form>
 struct PackedBlock {
@@ -32,20 +51,7 @@ struct PackedBlock {
   SpanFactors spans[Form::kSpans];
 
   NIBBLE_INLINE U32 Levels(int run, int vector) const {
-    U32 levels = {};
-    int filled = 0;
-    NIBBLE_UNROLL
-    for (const LevelPiece& piece : kLevelPieces<Form::kBits>[run]) {
-      if (piece.width == 0) break;
-      const auto bytes =
-          reinterpret_cast<U32>(Load(lines + piece.line * kCacheLine + vector * sizeof(U32)));
-      // Masking first lets the mask's instruction do the load.
-      U32 bits = bytes & 0x01010101U * ((1U << piece.width) - 1) << piece.shift;
-      if (piece.shift != 0) Pin(bits);
-      levels |= bits >> (piece.shift - filled);
-      filled += piece.width;
-    }
-    return Form::Dot::Prepare(levels);
+    return Form::Dot::Prepare(UnpackRun<Form::kBits>(lines, run, vector));
   }
 
   NIBBLE_INLINE const SpanFactors& Factors(int span) const { return spans[span]; }

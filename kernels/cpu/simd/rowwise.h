@@ -6,13 +6,17 @@
 namespace nibble::cpu {
 namespace {
 
-inline void RmsNorm(const float* in, const float* gain, float epsilon, int count, float* out) {
+inline float InverseRms(const float* in, float epsilon, int count) {
   F32 squares = {};
   ForEachVector(count, [&](int i, int lanes) {
     const F32 x = LoadSome(in + i, lanes);
     squares = MulAdd(x, x, squares);
   });
-  const float factor = 1 / __builtin_sqrtf(SumOfLanes(squares) / count + epsilon);
+  return 1 / __builtin_sqrtf(SumOfLanes(squares) / count + epsilon);
+}
+
+inline void RmsNorm(const float* in, const float* gain, float epsilon, int count, float* out) {
+  const float factor = InverseRms(in, epsilon, count);
   ForEachVector(count, [&](int i, int lanes) {
     StoreSome(LoadSome(in + i, lanes) * factor * LoadSome(gain + i, lanes), lanes, out + i);
   });
@@ -20,14 +24,31 @@ inline void RmsNorm(const float* in, const float* gain, float epsilon, int count
 
 // Both activations are x * sigmoid(y): SiLU with y = x, and GELU, since (1 + tanh(z)) / 2 is
 // sigmoid(2z), with y = 2 * sqrt(2 / pi) * (x + 0.044715 * x^3).
+struct GateCurve {
+  explicit GateCurve(Activation activation)
+      : linear(-kLog2E * (activation == Activation::kSilu ? 1 : 1.595769122F)),
+        cubic(activation == Activation::kSilu ? 0 : linear * 0.044715F) {}
+
+  // exp(-y)
+  NIBBLE_INLINE F32 Odds(F32 x) const {
+    return Exp2(Min(Splat(100), x * MulAdd(x * cubic, x, Splat(linear))));
+  }
+
+  // dy / dx
+  NIBBLE_INLINE F32 Slope(F32 x) const {
+    return MulAdd(x * (3 * cubic), x, Splat(linear)) * (-1 / kLog2E);
+  }
+
+  float linear;
+  float cubic;
+};
+
 inline void GatedActivation(Activation activation, const float* gate, const float* up, int count,
                             float* out) {
-  const float linear = -kLog2E * (activation == Activation::kSilu ? 1 : 1.595769122F);
-  const float cubic = activation == Activation::kSilu ? 0 : linear * 0.044715F;
+  const GateCurve curve(activation);
   ForEachVector(count, [&](int i, int lanes) {
     const F32 x = LoadSome(gate + i, lanes);
-    const F32 exponent = Min(Splat(100), x * MulAdd(x * cubic, x, Splat(linear)));
-    StoreSome(x / (1 + Exp2(exponent)) * LoadSome(up + i, lanes), lanes, out + i);
+    StoreSome(x / (1 + curve.Odds(x)) * LoadSome(up + i, lanes), lanes, out + i);
   });
 }
 
