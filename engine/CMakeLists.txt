@@ -21,7 +21,8 @@ nibble_library(engine_adapters FOLDERS adapters training USES engine_core engine
 nibble_library(backend_cpu FOLDERS backend/cpu backend/cpu/training USES engine_base kernels_cpu)
 nibble_library(engine_backend FOLDERS backend USES backend_cpu)
 if(NIBBLE_CUDA)
-  nibble_library(backend_cuda FOLDERS backend/cuda USES engine_base kernels_cuda)
+  nibble_library(backend_cuda FOLDERS backend/cuda backend/cuda/training
+    USES engine_base kernels_cuda)
   target_link_libraries(engine_backend PRIVATE backend_cuda)
   target_compile_definitions(engine_backend PRIVATE NIBBLE_WITH_CUDA)
 endif()

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <optional>
 #include <thread>
 
 #include "engine/backend/cuda/device_model.h"
 #include "engine/backend/cuda/device_sampler.h"
+#include "engine/backend/cuda/training/training_ground.h"
 #include "engine/base/error.h"
 
 namespace nibble {
@@ -17,6 +19,8 @@ constexpr int kDefaultMaxSequences = 256;
 constexpr int kDefaultStepTokens = 4096;
 // Left free for graphs, kernels that load late and other programs' growth.
 constexpr int64_t kSpareBytes = int64_t{512} << 20;
+// With a decode step of a few milliseconds, training then has about three quarters of the time.
+constexpr double kTrainingSliceSeconds = 0.010;
 
 // Rows and chunks are padded up to one of these sizes, each of which has a graph.
 int Bucket(int count, int limit) {
@@ -100,6 +104,7 @@ class CudaBackend : public Backend {
                   .tokens = model_.sampled_tokens()},
                  info_.max_logit_rows),
         uploader_(info_, program.cache_windows.size(), FirstAttention(program)) {
+    if (options.training_bytes) ReserveForTraining(program, options);
     AllocateCache(options);
     cudaDeviceProp properties = {};
     Check(cudaGetDeviceProperties(&properties, 0), "describing the device");
@@ -143,18 +148,39 @@ class CudaBackend : public Backend {
     Check(cudaStreamSynchronize(queue_.stream), "waiting for logits");
   }
 
+  std::unique_ptr<Trainer> MakeTrainer(const TrainerState& state,
+                                       const TrainerOptions& options) override {
+    return training_ ? training_->MakeTrainer(state, options)
+                     : Backend::MakeTrainer(state, options);
+  }
+
  private:
-  void AllocateCache(const BackendOptions& options) {
+  // What --gpu-memory-utilization still allows.
+  int64_t AllowedBytes(const BackendOptions& options) const {
     const Memory now = QueryMemory();
-    const int64_t page_bytes = model_.PageBytes();
     const int64_t own_bytes = std::max<int64_t>(at_start_.free_bytes - now.free_bytes, 0);
-    const int64_t allowed_bytes = options.gpu_memory_utilization * now.total_bytes - own_bytes;
-    const int64_t free_pages = std::max<int64_t>(now.free_bytes - kSpareBytes, 0) / page_bytes;
+    return options.gpu_memory_utilization * now.total_bytes - own_bytes;
+  }
+
+  static int64_t FreeBytes() {
+    return std::max<int64_t>(QueryMemory().free_bytes - kSpareBytes, 0);
+  }
+
+  void ReserveForTraining(const Program& program, const BackendOptions& options) {
+    training_.emplace(program, model_.placements(), queue_, options,
+                      std::clamp<int64_t>(AllowedBytes(options), 0, FreeBytes()));
+    info_.training_bytes = training_->bytes();
+    info_.training_slice_seconds = kTrainingSliceSeconds;
+  }
+
+  void AllocateCache(const BackendOptions& options) {
+    const int64_t page_bytes = model_.PageBytes();
+    const int64_t free_pages = FreeBytes() / page_bytes;
     // More than every sequence at its longest could only ever hold old prefixes.
     const int64_t useful_pages = int64_t{info_.max_sequences} * (info_.max_context / kPageSize + 1);
     const int64_t pages = options.kv_cache_tokens > 0
                               ? (options.kv_cache_tokens - 1) / kPageSize + 1
-                              : std::min({allowed_bytes / page_bytes, free_pages,
+                              : std::min({AllowedBytes(options) / page_bytes, free_pages,
                                           std::max<int64_t>(useful_pages, 1024)});
     if (pages > free_pages) {
       throw Error(ErrorKind::kInvalidArgument, "--kv-cache-tokens " +
@@ -203,6 +229,7 @@ class CudaBackend : public Backend {
   DeviceModel model_;
   DeviceSampler sampler_;
   StepUploader uploader_;
+  std::optional<TrainingGround> training_;
   std::map<StepShape, GraphExec> graphs_;
 };
 
