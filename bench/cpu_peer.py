@@ -80,6 +80,13 @@ def is_healthy(address: str) -> bool:
         connection.close()
 
 
+def read_into_cache(file: Path) -> None:
+    """Else the first server to start waits for the disk, and spares the second that."""
+    with file.open("rb") as stream:
+        while stream.read(1 << 24):
+            pass
+
+
 def memory_figures(server: Server) -> Figures:
     status = Path(f"/proc/{server.process_id}/status").read_text()
     names = {"Resident memory, MB": "VmRSS", "Peak resident memory, MB": "VmHWM"}
@@ -224,6 +231,7 @@ def main() -> None:
             out=arguments.out / model.stem,
         )
         comparison.out.mkdir(parents=True, exist_ok=True)
+        read_into_cache(model)
         rounds = []
         for number in range(1, arguments.rounds + 1):
             rounds.append(comparison.measure_round(number))
