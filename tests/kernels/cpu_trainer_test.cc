@@ -188,7 +188,7 @@ TEST(CpuTrainer, ShortensPassesAndThenRecomputesAsMemoryShrinks) {
   const Program program = SmallDecoder({});
   const TrainerState state = {RandomAdapter(program, {4})};
   std::string outcomes;
-  for (int64_t bytes = 8 << 20; bytes > 1 << 20; bytes -= bytes / 16) {
+  for (int64_t bytes = 16 << 20; bytes > 1 << 20; bytes -= bytes / 16) {
     char outcome = 'x';
     try {
       const TrainingRun run(program, state, {}, 1, bytes);
