@@ -1,7 +1,7 @@
 """Overloads `nibble serve` with clients good and bad, and fails unless it holds up.
 
 Three times as many clients as the server has places share a small KV pool. A third of them leave in
-mid-request, some never read, and some send what must be refused. It needs only the standard library.
+mid-request, some never read, and some send what must be refused. The standard library is enough.
 """
 
 import argparse
