@@ -113,6 +113,7 @@ def test_keys_of_a_file_join_those_of_the_environment(start_tiny, tmp_path, cont
         assert denial(server, "GET", "/v1/files", bearer(key)) == 403
     assert denial(server, "GET", "/v1/files", bearer("boss")) is None
     assert denial(server, "GET", "/v1/models", bearer("#")) == 401
+    assert nibble("chat", f"--grpc={server.grpc_address}", env=env).returncode == 0
 
 
 @pytest.mark.parametrize(

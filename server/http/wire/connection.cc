@@ -113,20 +113,21 @@ asio::awaitable<std::optional<Response>> Connection::Read(Request& request) {
 
 // Even the refusal of a broken head has the common headers.
 asio::awaitable<void> Connection::ReadHead(RequestReader& reader, Request& request) {
-  const auto label = [&] {
-    reader.CopyHead(request);
-    terms_.headers = handler_.Label(request);
-  };
   const auto timeout = is_surplus_ ? kSurplusHeaderTimeout : options_.header_timeout;
   try {
     co_await reader.ReadHead(timeout);
   } catch (const ProtocolError&) {
-    label();
+    Label(reader, request);
     throw;
   }
-  label();
+  Label(reader, request);
   terms_.chunked = reader.understands_chunks();
   terms_.head_only = request.method == "HEAD";
+}
+
+void Connection::Label(const RequestReader& reader, Request& request) {
+  reader.CopyHead(request);
+  terms_.headers = handler_.Label(request);
 }
 
 std::optional<Response> Connection::Screen(const Request& request) const {

@@ -39,6 +39,7 @@ class Connection {
   // Gives the response that refuses the request, if there is one.
   boost::asio::awaitable<std::optional<Response>> Read(Request& request);
   boost::asio::awaitable<void> ReadHead(RequestReader& reader, Request& request);
+  void Label(const RequestReader& reader, Request& request);
   std::optional<Response> Screen(const Request& request) const;
   boost::asio::awaitable<void> Answer(Responder& responder);
   boost::asio::awaitable<void> Flush();
