@@ -5,7 +5,7 @@ option(NIBBLE_CUDA "Compile the CUDA back end" OFF)
 option(NIBBLE_TESTS "Compile the tests and benchmarks" OFF)
 option(NIBBLE_FUZZ "Compile the fuzzer, which needs clang" OFF)
 option(NIBBLE_WERROR "Treat compiler warnings as errors" OFF)
-set(NIBBLE_SANITIZE OFF CACHE STRING "ON for AddressSanitizer and UBSan, thread for ThreadSanitizer")
+set(NIBBLE_SANITIZE OFF CACHE STRING "ON for ASan and UBSan, thread for TSan")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Targets.cmake)

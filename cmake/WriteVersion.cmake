@@ -2,14 +2,13 @@
 # BACKENDS and the commit of SOURCE_DIR. The file is touched only if that changes it.
 cmake_minimum_required(VERSION 3.25)
 
-# A plain test for .git, since git would also find a repository that merely holds unpacked sources.
-if(EXISTS ${SOURCE_DIR}/.git)
+if(NOT "$ENV{NIBBLE_COMMIT}" STREQUAL "")
+  set(commit $ENV{NIBBLE_COMMIT})
+elseif(EXISTS ${SOURCE_DIR}/.git)  # Asked alone, git would also find a repository further up.
   set(git git -C ${SOURCE_DIR} --no-optional-locks)
   execute_process(COMMAND ${git} rev-parse HEAD OUTPUT_VARIABLE commit ERROR_QUIET)
   execute_process(COMMAND ${git} status --porcelain --untracked-files=no
     OUTPUT_VARIABLE changes ERROR_QUIET)
-elseif(NOT "$ENV{NIBBLE_COMMIT}" STREQUAL "")
-  set(commit $ENV{NIBBLE_COMMIT})
 else()
   # `git archive` fills this in.
   file(READ ${SOURCE_DIR}/cmake/archived_commit commit)
