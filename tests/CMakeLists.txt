@@ -22,7 +22,8 @@ nibble_test(parity engine_adapters engine_backend engine_quantize)
 nibble_test(service server_http)
 nibble_test(load server_bench)
 if(NIBBLE_CUDA)
-  nibble_test(cuda kernels_reference kernels_cuda)
+  nibble_test(cuda kernels_reference kernels_cuda engine_checkpoint)
+  target_sources(cuda_tests PRIVATE kernels/golden.cc)
 endif()
 
 # Small programs through which the Python tests reach a library.

@@ -4,6 +4,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "tests/support/paths.h"
+
 namespace nibble::test {
 namespace {
 
@@ -18,10 +20,9 @@ std::map<std::string, double> ParseArguments(std::string json) {
   return arguments;
 }
 
-}  // namespace
-
-std::vector<GoldenCase> GoldenCases(const std::string& file, const std::string& prefix) {
-  const SafetensorsFile contents("tests/kernels/golden/" + file + ".safetensors");
+std::vector<GoldenCase> CasesIn(const std::filesystem::path& folder, const std::string& file,
+                                const std::string& prefix) {
+  const SafetensorsFile contents(folder / (file + ".safetensors"));
   std::vector<GoldenCase> cases;
   for (const auto& [name, arguments] : contents.metadata()) {
     if (!name.starts_with(prefix)) continue;
@@ -32,6 +33,17 @@ std::vector<GoldenCase> GoldenCases(const std::string& file, const std::string& 
   }
   if (cases.empty()) throw std::runtime_error(file + " has no case " + prefix + "*");
   return cases;
+}
+
+}  // namespace
+
+std::vector<GoldenCase> GoldenCases(const std::string& file, const std::string& prefix) {
+  return CasesIn("tests/kernels/golden", file, prefix);
+}
+
+std::vector<GoldenCase> TrainingGoldenCases(const std::string& file, const std::string& prefix) {
+  const std::optional<std::filesystem::path> folder = PathFromEnvironment("NIBBLE_TEST_GOLDEN");
+  return folder ? CasesIn(*folder, file, prefix) : std::vector<GoldenCase>();
 }
 
 }  // namespace nibble::test

@@ -24,4 +24,11 @@ struct GoldenCase {
 // The cases of golden/<file>.safetensors whose names start with `prefix`. Throws if there are none.
 std::vector<GoldenCase> GoldenCases(const std::string& file, const std::string& prefix = "");
 
+// The same from the folder that NIBBLE_TEST_GOLDEN names, which has the recordings of the training
+// kernels. Empty if it is not set.
+std::vector<GoldenCase> TrainingGoldenCases(const std::string& file,
+                                            const std::string& prefix = "");
+
+constexpr const char* kNoTrainingGolden = "NIBBLE_TEST_GOLDEN is not set";
+
 }  // namespace nibble::test

@@ -3,12 +3,16 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
+#include <utility>
 
 #include "kernels/reference/attention.h"
 #include "kernels/reference/elementwise.h"
 #include "kernels/reference/sampling.h"
 #include "tests/kernels/golden.h"
+#include "tests/kernels/golden_training.h"
 #include "tests/support/compare.h"
+#include "tests/support/random.h"
 
 namespace nibble::test {
 namespace {
@@ -20,15 +24,15 @@ std::span<const float> Part(const Floats& whole, size_t index, size_t count) {
   return std::span(whole).subspan(index * whole.size() / count, whole.size() / count);
 }
 
+AttentionShape OneHeadOf(const GoldenCase& golden) {
+  const auto scale = static_cast<float>(golden.arguments.at("scale"));
+  return {1, 1, golden.Int("dim"), scale, 0, golden.Int("causal") != 0};
+}
+
 // That kernel's tensors are [batch][head][token][dim], and its causal mask starts at key 0.
 TEST(AttentionOracle, ReproducesTheTrainingKernel) {
   for (const GoldenCase& golden : GoldenCases("attention_f32", "fwd")) {
-    const AttentionShape shape = {1,
-                                  1,
-                                  golden.Int("dim"),
-                                  static_cast<float>(golden.arguments.at("scale")),
-                                  0,
-                                  golden.Int("causal") != 0};
+    const AttentionShape shape = OneHeadOf(golden);
     const Floats q = golden.Floats("q");
     const Floats k = golden.Floats("k");
     const Floats v = golden.Floats("v");
@@ -40,6 +44,58 @@ TEST(AttentionOracle, ReproducesTheTrainingKernel) {
           shape, Part(q, i, heads), Part(k, i, heads).first(seen), Part(v, i, heads).first(seen));
       EXPECT_TRUE(AllClose(got, Part(out, i, heads), 1e-5)) << golden.name;
     }
+  }
+}
+
+TEST(AttentionOracle, ReproducesTheTrainingKernelsBackwardPass) {
+  const std::vector<GoldenCase> cases = TrainingGoldenCases("attention_f32", "bwd");
+  if (cases.empty()) GTEST_SKIP() << kNoTrainingGolden;
+  for (const GoldenCase& golden : cases) {
+    const AttentionShape shape = OneHeadOf(golden);
+    const int heads = golden.Int("batch") * golden.Int("heads");
+    const size_t seen = golden.Int(shape.causal ? "queries" : "keys") * shape.head_dim;
+    for (int i = 0; i < heads; ++i) {
+      const auto head = [&](const char* tensor, size_t count = std::dynamic_extent) {
+        const Floats whole = golden.Floats(tensor);
+        const std::span<const float> part = Part(whole, i, heads).subspan(0, count);
+        return Floats(part.begin(), part.end());
+      };
+      const reference::AttentionGradients got = reference::AttentionBackward(
+          shape, head("q"), head("k", seen), head("v", seen), head("grad_out"));
+      EXPECT_TRUE(AllClose(got.queries, head("grad_q"), 1e-5)) << golden.name;
+      EXPECT_TRUE(AllClose(got.keys, head("grad_k", seen), 1e-5)) << golden.name;
+      EXPECT_TRUE(AllClose(got.values, head("grad_v", seen), 1e-5)) << golden.name;
+    }
+  }
+}
+
+// No recording has a window or grouped queries.
+TEST(AttentionOracle, GradientsAreTheSlopesOfTheForwardPass) {
+  constexpr float kNudge = 0x1p-7F;
+  for (const bool causal : {true, false}) {
+    const AttentionShape shape = {4, 2, 3, 0.6F, 3, causal};
+    Random random(3);
+    Floats inputs[] = {random.Normals(72), random.Normals(36), random.Normals(36)};
+    const Floats of_out = random.Normals(72);
+    const auto objective = [&](float& input, float nudge) {
+      const float original = std::exchange(input, input + nudge);
+      const Floats out = reference::Attention(shape, inputs[0], inputs[1], inputs[2]);
+      input = original;
+      return std::inner_product(out.begin(), out.end(), of_out.begin(), 0.0);
+    };
+    const auto slopes = [&](Floats& tensor) {
+      Floats result;
+      result.reserve(tensor.size());
+      for (float& x : tensor) {
+        result.push_back((objective(x, kNudge) - objective(x, -kNudge)) / (2 * kNudge));
+      }
+      return result;
+    };
+    const reference::AttentionGradients got =
+        reference::AttentionBackward(shape, inputs[0], inputs[1], inputs[2], of_out);
+    EXPECT_TRUE(AllClose(got.queries, slopes(inputs[0]), 2e-4));
+    EXPECT_TRUE(AllClose(got.keys, slopes(inputs[1]), 2e-4));
+    EXPECT_TRUE(AllClose(got.values, slopes(inputs[2]), 2e-4));
   }
 }
 
@@ -123,6 +179,37 @@ TEST(SamplingOracle, AppliesTheFiltersInTurnAndKeepsTies) {
   expect({.temperature = 1, .top_p = 0.7F}, {0, 4, 2, 2, 7}, 15);
   expect({.temperature = 1, .top_p = 0.7F, .top_k = 3}, {0, 4, 0, 0, 7}, 11);
   EXPECT_EQ(reference::Sample(logits, {.temperature = 1, .uniform = 0.4F}, {}).chosen.token, 2);
+}
+
+TEST(CrossEntropyOracle, GivesKnownValues) {
+  const Floats logits = {std::log(1.F), std::log(5.F), -INFINITY, std::log(2.F)};
+  const reference::RowLoss row = reference::CrossEntropy(logits, 3, 8, Floats{1, 1, 1, 1});
+  EXPECT_FLOAT_EQ(row.loss, std::log(4.F));
+  EXPECT_FALSE(row.correct);
+  EXPECT_TRUE(AllClose(row.gradients, Floats{2, 6, 1, -5}, 1e-6));
+  EXPECT_TRUE(reference::CrossEntropy(logits, 1, 8).correct);
+}
+
+TEST(CrossEntropyOracle, ReproducesTheRecordedKernel) {
+  ExpectGoldenCrossEntropy([](const Floats& logits, int label, float scale, const Floats& in) {
+    return reference::CrossEntropy(logits, label, scale, in).gradients;
+  });
+}
+
+TEST(QpolaOracle, ReproducesTheRecordedKernels) {
+  ExpectGoldenQpola(
+      [](const QpolaCase& data) { return reference::EncodeParameters(data.type, data.Solve()); });
+}
+
+// Three steps of torch.optim.AdamW, in double.
+TEST(AdamWOracle, GivesWhatPyTorchDoes) {
+  OptimizerStep step = {.learning_rate = 0.1F, .epsilon = 1e-3F, .weight_decay = 0.2F};
+  reference::AdamWState state = {{1, -2, 0.5}, Floats(3), Floats(3)};
+  for (const Floats& gradients : {Floats{0.5, 0, -3}, Floats{-1, 0.002, -2}, Floats{4, 0, 1}}) {
+    state = reference::AdamW(step, gradients, state);
+    ++step.number;
+  }
+  EXPECT_TRUE(AllClose(state.values, Floats{0.82728686F, -1.95593308F, 0.71682486F}, 1e-6));
 }
 
 TEST(Comparers, RejectWhatIsWrong) {

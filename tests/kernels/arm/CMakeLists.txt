@@ -14,9 +14,10 @@ add_library(gtest STATIC ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
 target_include_directories(gtest SYSTEM PUBLIC ${gtest}/include PRIVATE ${gtest})
 target_compile_options(gtest PRIVATE -O0)
 
-add_executable(arm_tests ../attention_test.cc ../backward_test.cc ../elementwise_test.cc
-  ../linear_test.cc ../sampler_test.cc
-  ../../support/compare.cc ../../support/random.cc ../../support/weights.cc)
+add_executable(arm_tests ../attention_test.cc ../backward_test.cc ../cross_entropy_test.cc
+  ../elementwise_test.cc ../linear_test.cc ../optimizers_test.cc ../sampler_test.cc
+  ../../support/compare.cc ../../support/optimizer_cases.cc ../../support/random.cc
+  ../../support/weights.cc)
 target_include_directories(arm_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(arm_tests PRIVATE -Og)
 target_link_libraries(arm_tests PRIVATE gtest kernels_cpu kernels_reference)
