@@ -5,6 +5,7 @@
 #include <latch>
 
 #include "engine/engine.h"
+#include "engine/served_adapter.h"
 #include "kernels/cpu/kernel_table.h"
 #include "tests/support/compare.h"
 #include "tests/support/decoder.h"
@@ -16,6 +17,7 @@ namespace {
 
 constexpr int kSmallVocabulary = 80;
 constexpr int kLongestText = 320;
+constexpr int kMixedRanks = 20;
 
 // Every token and log-probability that a request was told, in order.
 struct Transcript {
@@ -74,6 +76,9 @@ class CostedBackend : public Backend {
   void Sample(const SamplePlan& plan) override { inner_->Sample(plan); }
   std::span<const SampleResult> Collect() override { return inner_->Collect(); }
   void ReadLogits(int index, std::span<float> out) override { inner_->ReadLogits(index, out); }
+  void LoadAdapter(int slot, const Adapter& adapter) override {
+    inner_->LoadAdapter(slot, adapter);
+  }
 
  private:
   std::unique_ptr<Backend> inner_;
@@ -151,10 +156,24 @@ std::vector<Request> MixedRequests(Random& random) {
   return requests;
 }
 
+// Three adapters, with ranks from 0 to kMixedRanks, for all but two of the requests.
+void GiveAdapters(const Program& program, std::vector<Request>& requests, Random& random) {
+  const std::vector<LoraSite> sites = LoraSites(program);
+  for (const int i : {0, 1, 4}) {
+    std::vector<LoraPair> pairs(sites.size());
+    for (LoraPair& pair : pairs) pair = {random.Int(0, kMixedRanks + 1), random.Uniform()};
+    Adapter adapter = LayOutAdapter(sites, pairs);
+    adapter.values = random.Normals(adapter.values.size(), 0.1F);
+    requests[i].adapter = std::make_shared<ServedAdapter>("", std::move(adapter));
+  }
+  requests[3].adapter = requests[0].adapter;
+}
+
 Circumstances RandomCircumstances(int trial, BackendOptions options, Random& random) {
   options.threads = random.Int(1, 6);
   options.max_sequences = trial == 0 ? 6 : random.Int(2, 7);
   options.max_step_tokens = random.Int(0, 2) == 0 ? random.Int(8, 24) : random.Int(24, 200);
+  if (options.max_adapters > 0) options.max_adapters = 3 - trial;
   // The first trial has room for the short requests to start together, but not to end so.
   options.kv_cache_tokens = trial == 0 ? kLongestText : random.Int(kLongestText, 1000);
   return {options,
@@ -164,17 +183,21 @@ Circumstances RandomCircumstances(int trial, BackendOptions options, Random& ran
            .budget_seconds = trial == 0 ? 0 : random.Uniform()}};
 }
 
-void ExpectTheSameAnswers(const WeightFormat& format, const char* kernels, uint64_t seed) {
+void ExpectTheSameAnswers(const WeightFormat& format, const char* kernels, uint64_t seed,
+                          bool with_adapters = false) {
   SCOPED_TRACE(FormatName(format) + ", " + kernels);
   Random random(seed);
   const Program program = WindowedDecoder(format);
-  const std::vector<Request> requests = MixedRequests(random);
+  std::vector<Request> requests = MixedRequests(random);
+  if (with_adapters) GiveAdapters(program, requests, random);
   const BackendOptions alone = {.device = Device::kCpu,
                                 .threads = 1,
                                 .max_context = kLongestText,
                                 .max_sequences = 1,
                                 .max_step_tokens = kLongestText,
-                                .cpu_kernels = kernels};
+                                .cpu_kernels = kernels,
+                                .max_adapters = with_adapters ? 1 : 0,
+                                .max_adapter_rank = kMixedRanks};
   EngineCounters totals;
   const std::vector<Transcript> want = Transcribe(
       program, requests, {alone, {.prefix_caching = false, .speculation = false}}, totals);
@@ -205,6 +228,13 @@ TEST(SameAnswer, WithEveryWeightFormat) {
 TEST(SameAnswer, WithEveryInstructionSet) {
   for (const cpu::KernelTable* kernels : cpu::SupportedKernels()) {
     ExpectTheSameAnswers({4, 32, true}, kernels->name, 100);
+  }
+}
+
+TEST(SameAnswer, WithAdapters) {
+  ExpectTheSameAnswers({.type = DType::kBF16}, "auto", 200, /*with_adapters=*/true);
+  for (const cpu::KernelTable* kernels : cpu::SupportedKernels()) {
+    ExpectTheSameAnswers({4, 32, true}, kernels->name, 201, /*with_adapters=*/true);
   }
 }
 

@@ -47,6 +47,9 @@ class TappedBackend final : public Backend {
   void Sample(const SamplePlan& plan) override { inner_->Sample(plan); }
   std::span<const SampleResult> Collect() override { return inner_->Collect(); }
   void ReadLogits(int index, std::span<float> out) override { inner_->ReadLogits(index, out); }
+  void LoadAdapter(int slot, const Adapter& adapter) override {
+    inner_->LoadAdapter(slot, adapter);
+  }
 
   void Forward(const StepPlan& plan) override {
     StepPlan tapped = plan;

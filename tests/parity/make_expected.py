@@ -17,7 +17,7 @@ import torch
 from packers import unpack
 from safetensors.torch import load_file, save_file
 from seeded_gguf import GGUF_MODELS, make_gguf
-from seeded_models import MODELS, VOCAB_SIZE, Json, fill, hashes, make_recipes
+from seeded_models import MODELS, VOCAB_SIZE, Json, SeededModel, fill, hashes, make_recipes
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -113,19 +113,21 @@ def write_seeded(folder: Path, config: Json, tensors: dict[str, torch.Tensor]) -
     write_model(folder, config, tensors)
 
 
+def seeded_files(name: str) -> tuple[SeededModel, Json, dict[str, torch.Tensor]]:
+    """The model, what a test needs to write its files, and its tensors."""
+    if name in GGUF_MODELS:
+        header, recipes, tensors = make_gguf(GGUF_MODELS[name])
+        return GGUF_MODELS[name].model, {"gguf_header": header.hex(), "recipes": recipes}, tensors
+    recipes = make_recipes(MODELS[name])
+    tensors = {recipe["name"]: fill(recipe, seed) for seed, recipe in enumerate(recipes)}
+    return MODELS[name], {"recipes": recipes}, tensors
+
+
 def make_seeded(names: list[str]) -> None:
     # No token comes twice, which lets a test steer generation along any part of the text.
     tokens = hashes(1000, VOCAB_SIZE).argsort()[:SEEDED_TEXT_LENGTH].tolist()
     for name in names:
-        if name in GGUF_MODELS:
-            seeded = GGUF_MODELS[name].model
-            header, recipes, tensors = make_gguf(GGUF_MODELS[name])
-            files = {"gguf_header": header.hex(), "recipes": recipes}
-        else:
-            seeded = MODELS[name]
-            recipes = make_recipes(seeded)
-            tensors = {recipe["name"]: fill(recipe, seed) for seed, recipe in enumerate(recipes)}
-            files = {"recipes": recipes}
+        seeded, files, tensors = seeded_files(name)
         expected = {"config": seeded.config, **files, "tokens": tokens}
         with tempfile.TemporaryDirectory() as folder:
             write_seeded(Path(folder), seeded.config, tensors)

@@ -85,6 +85,14 @@ std::string GgufBytes(const nlohmann::json& model) {
 
 }  // namespace
 
+std::string SeededTensorsFile(const nlohmann::json& recipes, uint32_t seed) {
+  test::StoredTensors tensors;
+  for (const nlohmann::json& recipe : recipes) {
+    tensors[recipe.at("name").get<std::string>()] = FollowRecipe(recipe, seed++);
+  }
+  return test::SafetensorsBytes(tensors);
+}
+
 std::filesystem::path WriteSeededCheckpoint(const std::filesystem::path& expected,
                                             const TemporaryFolder& folder,
                                             const std::string& config_changes) {
@@ -92,13 +100,7 @@ std::filesystem::path WriteSeededCheckpoint(const std::filesystem::path& expecte
   if (model.contains("gguf_header")) return folder.Write("model.gguf", GgufBytes(model));
   model.at("config").merge_patch(nlohmann::json::parse(config_changes));
   folder.Write("config.json", model["config"].dump());
-
-  test::StoredTensors tensors;
-  uint32_t seed = 0;
-  for (const nlohmann::json& recipe : model.at("recipes")) {
-    tensors[recipe.at("name").get<std::string>()] = FollowRecipe(recipe, seed++);
-  }
-  folder.Write("model.safetensors", test::SafetensorsBytes(tensors));
+  folder.Write("model.safetensors", SeededTensorsFile(model.at("recipes"), 0));
   return folder.path();
 }
 
