@@ -21,6 +21,8 @@ constexpr int kDefaultStepTokens = 4096;
 constexpr int64_t kSpareBytes = int64_t{512} << 20;
 // With a decode step of a few milliseconds, training then has about three quarters of the time.
 constexpr double kTrainingSliceSeconds = 0.010;
+// Graphs of steps with adapters are made anew past this many: their shapes have no useful bound.
+constexpr int kMaxAdapterGraphs = 192;
 
 // Rows and chunks are padded up to one of these sizes, each of which has a graph.
 int Bucket(int count, int limit) {
@@ -62,6 +64,13 @@ BackendInfo ChooseLimits(const BackendOptions& options) {
                                                      : std::max(kDefaultStepTokens, sequences);
   info.max_sequences = std::min(sequences, info.max_step_tokens);
   info.max_logit_rows = std::min(std::max(2 * info.max_sequences, 256), info.max_step_tokens);
+  if (options.max_adapters == 0) return info;
+  if (options.max_adapter_rank > kMaxAdapterRank) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "on a GPU, --max-lora-rank is at most " + std::to_string(kMaxAdapterRank));
+  }
+  info.max_adapters = options.max_adapters;
+  info.max_adapter_rank = options.max_adapter_rank;
   return info;
 }
 
@@ -128,12 +137,14 @@ class CudaBackend : public Backend {
     const int num_rows = plan.tokens.size();
     const int num_decoding =
         std::find_if(plan.chunks.begin(), plan.chunks.end(), is_long) - plan.chunks.begin();
+    StepShape shape = {num_rows, num_decoding};
+    if (info_.max_adapters > 0) shape.adapter_slices = model_.adapters().SlicesFor(plan);
     if (num_decoding < std::ssize(plan.chunks) || std::ssize(plan.logit_rows) < num_rows) {
-      model_.Enqueue(uploader_.Upload(plan, {num_rows, num_decoding}, queue_.stream));
+      model_.Enqueue(uploader_.Upload(plan, shape, queue_.stream));
       return;
     }
-    const StepShape shape = {Bucket(num_rows, info_.max_logit_rows),
-                             Bucket(num_decoding, info_.max_sequences)};
+    shape.num_rows = Bucket(num_rows, info_.max_logit_rows);
+    shape.num_decode_chunks = Bucket(num_decoding, info_.max_sequences);
     Check(cudaGraphLaunch(GraphFor(uploader_.Upload(plan, shape, queue_.stream)), queue_.stream),
           "starting a step");
   }
@@ -152,6 +163,10 @@ class CudaBackend : public Backend {
                                        const TrainerOptions& options) override {
     return training_ ? training_->MakeTrainer(state, options)
                      : Backend::MakeTrainer(state, options);
+  }
+
+  void LoadAdapter(int slot, const Adapter& adapter) override {
+    model_.adapters().Load(slot, adapter);
   }
 
  private:
@@ -213,7 +228,12 @@ class CudaBackend : public Backend {
   }
 
   cudaGraphExec_t GraphFor(const StepInputs& step) {
-    GraphExec& graph = graphs_[step.shape];
+    const bool adapted = !step.shape.adapter_slices.empty();
+    if (adapted && adapter_graphs_.size() == kMaxAdapterGraphs &&
+        !adapter_graphs_.contains(step.shape)) {
+      adapter_graphs_.clear();  // One that is running is freed when it ends.
+    }
+    GraphExec& graph = (adapted ? adapter_graphs_ : graphs_)[step.shape];
     if (graph == nullptr) {
       graph = Capture(queue_.stream, [&] { model_.Enqueue(step); });
       Check(cudaGraphUpload(graph.get(), queue_.stream), "uploading a graph");
@@ -231,6 +251,7 @@ class CudaBackend : public Backend {
   StepUploader uploader_;
   std::optional<TrainingGround> training_;
   std::map<StepShape, GraphExec> graphs_;
+  std::map<StepShape, GraphExec> adapter_graphs_;
 };
 
 }  // namespace

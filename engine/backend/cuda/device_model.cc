@@ -77,6 +77,8 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
   }
   weight_bytes_ = memory_.LoadWeights(num_threads);
   NotePlacements();
+  if (limits.max_adapters > 0)
+    adapters_.emplace(program, placements_, queue, limits, num_threads, memory_);
   joined_.clear();
   program_ = nullptr;
 }
@@ -112,6 +114,7 @@ void DeviceModel::AllocateCache(int num_pages) {
 }
 
 void DeviceModel::Enqueue(const StepInputs& step) const {
+  if (!step.shape.adapter_slices.empty()) adapters_->BeginStep(step);
   for (const auto& launch : launches_) launch(step);
 }
 
@@ -299,18 +302,23 @@ const float* DeviceModel::AddFloatLinears(ValueId in,
 void DeviceModel::AddLinear(ValueId in, const WeightSource& weights, const std::vector<float>& bias,
                             const OutputOf& output) {
   const Operand& operand = operands_.at(in);
-  const LinearParams linear = {.in = InOrder(operand.input.scaled, weights.input_order()),
-                               .square_sums = operand.input.square_sums,
-                               .epsilon = operand.epsilon,
-                               .bias = memory_.Constant(bias),
-                               .workspace = linear_workspace_,
-                               .gain_scale = operand.gain_scale};
-  AddLaunch<LinearParams>(
-      Linear, linear,
-      [matrix = &memory_.MatrixFor(weights, type_), output](auto& params, const StepInputs& step) {
-        params.weights = *matrix;
-        params.out = output(step);
-      });
+  LinearParams params = {.in = InOrder(operand.input.scaled, weights.input_order()),
+                         .square_sums = operand.input.square_sums,
+                         .epsilon = operand.epsilon,
+                         .bias = memory_.Constant(bias),
+                         .workspace = linear_workspace_,
+                         .gain_scale = operand.gain_scale};
+  launches_.emplace_back([this, params, output, matrix = &memory_.MatrixFor(weights, type_),
+                          unordered = operand.input.scaled,
+                          narrowed = narrowed_](const StepInputs& step) mutable {
+    params.num_rows = narrowed ? step.num_logit_rows : step.shape.num_rows;
+    if (params.num_rows == 0) return;
+    params.weights = *matrix;
+    params.out = output(step);
+    if (step.shape.adapter_slices.empty()) return Linear(queue_, params);
+    adapters_->Apply(params, unordered, step,
+                     narrowed ? step.logit_adapter_tiles : step.adapter_tiles);
+  });
 }
 
 Activations DeviceModel::InOrder(const Activations& in, std::span<const int32_t> order) {

@@ -5,8 +5,10 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "engine/backend/cuda/device_adapters.h"
 #include "engine/backend/cuda/joined_linear.h"
 #include "engine/backend/cuda/model_memory.h"
 #include "engine/backend/cuda/stages.h"
@@ -17,7 +19,8 @@ namespace nibble::cuda {
 
 class DeviceModel {
  public:
-  // Allocates everything but the KV cache, and uploads the weights. Of `limits` it reads the rows.
+  // Allocates everything but the KV cache, and uploads the weights. Of `limits` it reads the rows
+  // and the adapters.
   DeviceModel(const Program& program, const Queue& queue, DType type, bool fp8_cache,
               const BackendInfo& limits, int num_threads);
   DeviceModel(const DeviceModel&) = delete;
@@ -29,6 +32,8 @@ class DeviceModel {
 
   void Enqueue(const StepInputs& step) const;
 
+  // Only if `limits` had slots for them.
+  DeviceAdapters& adapters() { return adapters_.value(); }
   size_t weight_bytes() const { return weight_bytes_; }
   const Placements& placements() const { return placements_; }
   const float* logits() const { return logits_.data; }
@@ -87,6 +92,7 @@ class DeviceModel {
   std::deque<JoinedLinear> joined_;
   std::deque<KvCache> caches_;
   Placements placements_;
+  std::optional<DeviceAdapters> adapters_;
   size_t weight_bytes_ = 0;
 
   bool narrowed_ = false;  // Whether the launches being added see only the rows of the logits.

@@ -17,8 +17,8 @@ void CheckRoom(size_t bytes) {
   throw Error(ErrorKind::kUnavailable,
               "the model needs " + std::to_string(bytes >> 20) + " MiB more and the GPU has " +
                   std::to_string(free_bytes >> 20) +
-                  " MiB free; try --quantization int4, a lower --max-num-seqs or "
-                  "--max-num-batched-tokens, or --device cpu");
+                  " MiB free; try --quantization int4, a lower --max-num-seqs, "
+                  "--max-num-batched-tokens or --max-loras, or --device cpu");
 }
 
 size_t AlignedBytes(const PackedMatrix& matrix) {

@@ -9,6 +9,12 @@ namespace {
 // Every array starts at a multiple of 16 bytes.
 constexpr size_t WordsFor(size_t bytes) { return (bytes + 15) / 16 * 4; }
 
+// Each count has graphs of its own, while an empty tile takes a share of the blocks.
+constexpr int PaddedTiles(int count) {
+  const int step = count <= 4 ? 1 : (count <= 16 ? 2 : 4);
+  return (count + step - 1) / step * step;
+}
+
 size_t MostWords(const BackendInfo& limits, int num_groups, const AttentionShape& heads) {
   const size_t rows = WordsFor(limits.max_step_tokens * sizeof(int32_t));
   const size_t chunks = WordsFor(limits.max_sequences * sizeof(AttentionChunk));
@@ -16,10 +22,15 @@ size_t MostWords(const BackendInfo& limits, int num_groups, const AttentionShape
       MaxPrefillTiles(heads, limits.max_step_tokens, limits.max_sequences) * sizeof(PrefillTile));
   const size_t tables =
       WordsFor(limits.max_sequences * sizeof(int32_t) * (limits.max_context / kPageSize + 1));
-  return 3 * rows + num_groups * (rows + chunks + tiles + tables);
+  const size_t adapters = WordsFor(MaxPaddedAdapterTiles(limits) * sizeof(AdapterTile));
+  return 3 * rows + 2 * adapters + num_groups * (rows + chunks + tiles + tables);
 }
 
 }  // namespace
+
+int MaxPaddedAdapterTiles(const BackendInfo& limits) {
+  return PaddedTiles(MaxAdapterTiles(limits.max_step_tokens, limits.max_adapters));
+}
 
 StepUploader::StepUploader(const BackendInfo& limits, int num_groups, const AttentionShape& heads)
     : heads_(heads),
@@ -45,6 +56,7 @@ const StepInputs& StepUploader::Upload(const StepPlan& plan, const StepShape& sh
   used_words_ = 0;
   inputs_.shape = shape;
   AddRows(plan);
+  if (!shape.adapter_slices.empty()) AddAdapters(plan);
 
   const size_t num_decoding = std::min<size_t>(shape.num_decode_chunks, plan.chunks.size());
   const std::vector<PrefillTile> tiles =
@@ -84,6 +96,26 @@ void StepUploader::AddRows(const StepPlan& plan) {
   inputs_.num_logit_rows = plan.logit_rows.size();
   const std::span<int32_t> rows = Claim(plan.logit_rows.size(), inputs_.logit_rows);
   std::copy(plan.logit_rows.begin(), plan.logit_rows.end(), rows.begin());
+}
+
+void StepUploader::AddAdapters(const StepPlan& plan) {
+  std::vector<int32_t> slots;
+  for (size_t i = 0; i < plan.chunks.size(); ++i)
+    slots.insert(slots.end(), plan.chunks[i].num_rows, plan.adapters[i]);
+  inputs_.logit_adapter_tiles = inputs_.adapter_tiles = AddAdapterTiles(slots);
+  inputs_.shape.num_adapter_tiles = inputs_.adapter_tiles.count;
+  if (inputs_.logit_rows == nullptr) return;
+  std::vector<int32_t> kept(plan.logit_rows.size());
+  for (size_t i = 0; i < kept.size(); ++i) kept[i] = slots[plan.logit_rows[i]];
+  inputs_.logit_adapter_tiles = AddAdapterTiles(kept);
+}
+
+StepInputs::Tiles StepUploader::AddAdapterTiles(std::span<const int32_t> slot_of_row) {
+  std::vector<AdapterTile> planned = PlanAdapterTiles(slot_of_row);
+  StepInputs::Tiles tiles = {.count = PaddedTiles(planned.size())};
+  planned.resize(tiles.count);
+  std::copy(planned.begin(), planned.end(), Claim(tiles.count, tiles.data).begin());
+  return tiles;
 }
 
 void StepUploader::AddGroup(const StepPlan& plan, int group, int table_offset,

@@ -7,6 +7,7 @@
 
 #include "engine/backend/backend.h"
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/linear/adapter_layout.h"
 
 namespace nibble::cuda {
 
@@ -14,6 +15,9 @@ namespace nibble::cuda {
 struct StepShape {
   int num_rows = 0;
   int num_decode_chunks = 0;  // The leading chunks, which decode attention takes.
+  // For each packed matrix, the most slices of any adapter in the step. Empty when it has none.
+  std::vector<uint8_t> adapter_slices;
+  int num_adapter_tiles = 0;  // Set by the uploader.
 
   // NOLINTNEXTLINE(modernize-use-nullptr): it objects to a 0 that the compiler itself writes.
   auto operator<=>(const StepShape&) const = default;
@@ -27,6 +31,10 @@ struct StepInputs {
     const AttentionChunk* decode_chunks = nullptr;
     const PrefillTile* prefill_tiles = nullptr;
   };
+  struct Tiles {
+    const AdapterTile* data = nullptr;
+    int count = 0;
+  };
 
   StepShape shape;
   const int32_t* tokens = nullptr;
@@ -36,7 +44,11 @@ struct StepInputs {
   int num_prefill_tiles = 0;
   std::vector<CacheGroup> groups;
   const int32_t* page_tables = nullptr;  // Of all groups.
+  Tiles adapter_tiles;
+  Tiles logit_adapter_tiles;  // Of the logit rows alone, numbered from 0.
 };
+
+int MaxPaddedAdapterTiles(const BackendInfo& limits);
 
 class StepUploader {
  public:
@@ -50,6 +62,8 @@ class StepUploader {
   template <typename T>
   std::span<T> Claim(size_t count, const T*& device_address);
   void AddRows(const StepPlan& plan);
+  void AddAdapters(const StepPlan& plan);
+  StepInputs::Tiles AddAdapterTiles(std::span<const int32_t> slot_of_row);
   void AddGroup(const StepPlan& plan, int group, int table_offset,
                 std::span<const PrefillTile> tiles);
 
