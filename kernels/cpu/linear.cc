@@ -8,8 +8,10 @@ namespace {
 // A panel stays in the first-level cache while this many tokens pass it from the second. It is a
 // multiple of every register tile.
 constexpr int kTokensPerPass = 96;
+// The last pass takes in a few more, for which unpacking the weights again would not pay.
+constexpr int kMaxPassTokens = kTokensPerPass * 3 / 2;
 
-using PanelResults = float[kTokensPerPass * kPanelRows];
+using PanelResults = float[kMaxPassTokens * kPanelRows];
 
 int NumPanels(const Projection& projection) {
   return DivideUp(projection.affine.weights->rows, kPanelRows);
@@ -21,14 +23,17 @@ int RowsInPanel(const PackedMatrix& matrix, int panel) {
 
 void MultiplyExpanded(const KernelTable& kernels, const PackedMatrix& matrix, int panel,
                       const Activations& in, float* results) {
-  for (int col = 0; col < matrix.cols; col += kBlockCols) {
-    alignas(kCacheLine) ExpandedBlock block;
-    kernels.expand(matrix, panel, 1, col, &block);
+  constexpr int kBlocksAtOnce = 8;  // They take half of the first-level cache.
+  for (int col = 0; col < matrix.cols; col += kBlocksAtOnce * kBlockCols) {
+    alignas(kCacheLine) ExpandedBlock blocks[kBlocksAtOnce];
+    const int count = std::min(kBlocksAtOnce, (matrix.cols - col) / kBlockCols);
+    for (int i = 0; i < count; ++i)
+      kernels.expand(matrix, panel, 1, col + i * kBlockCols, &blocks[i]);
     kernels.multiply({.rows = in.num_tokens,
                       .cols = kPanelRows,
-                      .depth = kBlockCols,
+                      .depth = count * kBlockCols,
                       .left = {in.values + col, static_cast<size_t>(matrix.cols)},
-                      .right = {block[0], kPanelRows},
+                      .right = {reinterpret_cast<const float*>(blocks), kPanelRows},
                       .out = {results, kPanelRows},
                       .adds = col > 0});
   }
@@ -94,14 +99,16 @@ void ProjectPanel(const KernelTable& kernels, const Projection& projection, int 
 void ProjectPanels(const KernelTable& kernels, const Projection& projection, int begin, int end,
                    const Activations& in) {
   const PackedMatrix& matrix = *projection.affine.weights;
-  for (int64_t token = 0; token < in.num_tokens; token += kTokensPerPass) {
+  for (int64_t token = 0; token < in.num_tokens;) {
     Activations pass = in;
     if (in.values != nullptr) pass.values += token * matrix.cols;
     if (in.blocks != nullptr) pass.blocks += token * matrix.cols / kBlockCols;
-    pass.num_tokens = std::min<int>(kTokensPerPass, in.num_tokens - token);
+    pass.num_tokens = static_cast<int>(in.num_tokens - token);
+    if (pass.num_tokens > kMaxPassTokens) pass.num_tokens = kTokensPerPass;
     for (int panel = begin; panel < end; ++panel) {
       ProjectPanel(kernels, projection, panel, {pass, static_cast<int>(token)});
     }
+    token += pass.num_tokens;
   }
 }
 

@@ -7,20 +7,48 @@
 namespace nibble::cpu {
 namespace {
 
-void MultiplyStackOfFloats(const KernelTable& kernels, const LinearBackwardParams& params,
-                           const ExpandedBlock* stack, int first_row, float* sums) {
-  alignas(kCacheLine) float turned[kStackRows][kBlockCols];
-  for (int p = 0; p < kStackPanels; ++p) {
-    Transpose(stack[p][0], kPanelRows, kBlockCols, kPanelRows, turned[p * kPanelRows], kBlockCols);
+// Of floats, this many rows by kPanelRows columns take half of the first-level cache.
+constexpr int kTurnedRows = 4 * kStackRows;
+constexpr int kBlockHalves = kBlockCols / kPanelRows;
+
+using BackwardStack = ExpandedBlock[kStackPanels];
+
+void SumIntegerProducts(const KernelTable& kernels, const LinearBackwardParams& params, int col,
+                        float* sums) {
+  for (int row = 0; row < params.weights->rows; row += kStackRows) {
+    alignas(kCacheLine) BackwardStack stack;
+    kernels.expand(*params.weights, row / kPanelRows, kStackPanels, col, stack);
+    kernels.multiply_stack(stack, params.blocks + NumGradientBlocks(params.num_tokens, row),
+                           params.num_tokens, sums);
   }
+}
+
+void SumFloatProducts(const KernelTable& kernels, const LinearBackwardParams& params, int col,
+                      float* sums) {
   const int rows = params.weights->rows;
-  kernels.multiply({.rows = params.num_tokens,
-                    .cols = kBlockCols,
-                    .depth = std::min(kStackRows, rows - first_row),
-                    .left = {params.out_gradients + first_row, static_cast<size_t>(rows)},
-                    .right = {turned[0], kBlockCols},
-                    .out = {sums, kBlockCols},
-                    .adds = true});
+  for (int first = 0; first < rows; first += kTurnedRows) {
+    const int depth = std::min(kTurnedRows, rows - first);
+    alignas(kCacheLine) float turned[kBlockHalves][kTurnedRows * kPanelRows];
+    for (int row = 0; row < depth; row += kStackRows) {
+      alignas(kCacheLine) BackwardStack stack;
+      kernels.expand(*params.weights, (first + row) / kPanelRows, kStackPanels, col, stack);
+      for (int i = 0; i < kStackPanels * kBlockHalves; ++i) {
+        const int panel = i / kBlockHalves;
+        const int half = i % kBlockHalves;
+        Transpose(stack[panel][half * kPanelRows], kPanelRows, kPanelRows, kPanelRows,
+                  turned[half] + (row + panel * kPanelRows) * kPanelRows, kPanelRows);
+      }
+    }
+    for (int half = 0; half < kBlockHalves; ++half) {
+      kernels.multiply({.rows = params.num_tokens,
+                        .cols = kPanelRows,
+                        .depth = depth,
+                        .left = {params.out_gradients + first, static_cast<size_t>(rows)},
+                        .right = {turned[half], kPanelRows},
+                        .out = {sums + half * kPanelRows, kBlockCols},
+                        .adds = true});
+    }
+  }
 }
 
 void AddToInputs(const KernelTable& kernels, const LinearBackwardParams& params, int col,
@@ -41,16 +69,7 @@ void AddToInputs(const KernelTable& kernels, const LinearBackwardParams& params,
 void BackwardOfBlock(const KernelTable& kernels, const LinearBackwardParams& params, int col) {
   alignas(kCacheLine) float sums[kMaxBackwardTokens * kBlockCols];
   std::fill_n(sums, params.num_tokens * kBlockCols, 0.F);
-  for (int row = 0; row < params.weights->rows; row += kStackRows) {
-    alignas(kCacheLine) ExpandedBlock stack[kStackPanels];
-    kernels.expand(*params.weights, row / kPanelRows, kStackPanels, col, stack);
-    if (params.blocks == nullptr) {
-      MultiplyStackOfFloats(kernels, params, stack, row, sums);
-    } else {
-      kernels.multiply_stack(stack, params.blocks + NumGradientBlocks(params.num_tokens, row),
-                             params.num_tokens, sums);
-    }
-  }
+  (params.blocks != nullptr ? SumIntegerProducts : SumFloatProducts)(kernels, params, col, sums);
   AddToInputs(kernels, params, col, sums);
 }
 

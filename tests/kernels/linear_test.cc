@@ -207,7 +207,7 @@ std::vector<float> TransposedProduct(const WeightSource& source, std::span<const
 
 TEST_P(LinearTest, GoesBackwardThroughEveryFormat) {
   for (const WeightFormat& format : kFormats) {
-    RandomWeights source(85, ColsFor(format), format, 1);
+    RandomWeights source(format.group_size == 16 ? 277 : 85, ColsFor(format), format, 1);
     if (format.has_zeros) source.ShuffleInputs(2);
     const std::vector<float> gradients = random_.Normals(9 * source.rows());
     std::vector<float> want = TransposedProduct(source, gradients);
