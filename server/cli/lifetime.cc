@@ -24,10 +24,12 @@ constexpr std::chrono::seconds kFailureGrace{2};
 
 }  // namespace
 
-void ServeUntilStopped(Service& service, const Engine& engine, const ShutdownTimes& times) {
+void ServeUntilStopped(Service& service, const Engine& engine, Tuner* tuner,
+                       const ShutdownTimes& times) {
   const auto has_failed = [&engine] { return engine.stats().failure.has_value(); };
   while (!has_failed() && !WaitForStopSignal(kFailureCheckInterval)) continue;
   service.Withdraw();
+  if (tuner != nullptr) tuner->Stop();
   if (!has_failed()) {
     spdlog::info(
         "stopping: new requests are taken for {} s more, and open ones then have {} s to finish; a "

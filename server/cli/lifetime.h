@@ -5,6 +5,7 @@
 
 #include "engine/engine.h"
 #include "server/service/service.h"
+#include "server/tuning/tuner.h"
 
 namespace nibble {
 
@@ -15,7 +16,8 @@ struct ShutdownTimes {
 
 // Returns once a stop signal has come and the open requests have ended; DeferStopSignal must have
 // been called. If the engine fails, it lets those requests hear of it and ends the process with
-// status 1, for a supervisor to restart.
-void ServeUntilStopped(Service& service, const Engine& engine, const ShutdownTimes& times);
+// status 1, for a supervisor to restart. `tuner`, which may be null, is stopped first.
+void ServeUntilStopped(Service& service, const Engine& engine, Tuner* tuner,
+                       const ShutdownTimes& times);
 
 }  // namespace nibble

@@ -15,6 +15,7 @@
 #include "server/cli/serve_flags.h"
 #include "server/cli/served_model.h"
 #include "server/cli/stop_signal.h"
+#include "server/cli/tuning_flags.h"
 #include "server/cli/version.h"
 #include "server/grpc/grpc_server.h"
 #include "server/http/http_server.h"
@@ -54,6 +55,7 @@ void Serve(ServeFlags flags) {
   std::signal(SIGPIPE, SIG_IGN);  // A client or a log reader that leaves is no reason to die.
   ExitOnStopSignal();
   CheckPorts(flags);
+  const std::unique_ptr<tuning::Store> store = PrepareTuning(flags);
   const std::filesystem::path folder = FetchModel(flags.model, flags.revision);
   PrepareAdapters(flags);
 
@@ -69,10 +71,11 @@ void Serve(ServeFlags flags) {
                flags.service.admin_keys.size());
   FitLimits(flags, *model.engine);
   DeferStopSignal();
+  const std::unique_ptr<Tuner> tuner = StartTuner(store.get(), flags, folder, model, service);
   // gRPC first, so that it is listening by the time that /ready answers.
   const std::string& host = flags.http.host;
   const GrpcServer grpc(service, GrpcOptionsOf(flags));
-  const HttpServer http(service, flags.http);
+  const HttpServer http(service, flags.http, tuner.get());
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const bool is_tls = flags.http.tls.has_value();
   spdlog::info("ready in {:.2f} s: HTTP on {}://{}, gRPC on {}", elapsed.count(),
@@ -81,7 +84,7 @@ void Serve(ServeFlags flags) {
   spdlog::info("open the HTTP address in a browser to chat, or try it with:\n\n{}\n",
                CurlExample(host, http.port(), is_tls, flags.service, model.chat_template));
 
-  ServeUntilStopped(service, *model.engine,
+  ServeUntilStopped(service, *model.engine, tuner.get(),
                     {.delay = std::chrono::seconds(flags.shutdown_delay_seconds),
                      .grace = std::chrono::seconds(flags.shutdown_seconds)});
 }

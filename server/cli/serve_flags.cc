@@ -7,6 +7,7 @@
 #include "server/cli/access_flags.h"
 #include "server/cli/adapter_flags.h"
 #include "server/cli/settings.h"
+#include "server/cli/tuning_flags.h"
 #include "server/cli/vllm_flags.h"
 
 namespace nibble {
@@ -165,6 +166,7 @@ void AddServeFlags(CLI::App& command, ServeFlags& flags) {
   AddDeviceFlags(command, flags.backend);
   AddSchedulingFlags(command, flags);
   AddAdapterFlags(command, flags);
+  AddTuningFlags(command, flags);
   AddLogFlags(command, flags);
   AddVllmFlags(command, flags.notes);
   command.footer(

@@ -29,6 +29,13 @@ struct AdapterFlags {
   int max_rank = 0;  // 0 is 16, or the largest among `modules`.
 };
 
+struct TuningFlags {
+  bool enabled = false;
+  std::string state_folder;  // Empty is the user's own.
+  int64_t memory_bytes = 0;  // 0 is the back end's choice.
+  int64_t max_storage_bytes = int64_t{20} << 30;
+};
+
 struct AccessFiles {
   std::string api_keys;
   std::string admin_keys;
@@ -46,6 +53,7 @@ struct ServeFlags {
   EngineOptions engine;
   ServiceOptions service;
   AdapterFlags adapters;
+  TuningFlags tuning;
   HttpOptions http;
   AccessFiles access_files;
   int max_connections = 0;  // 0 is the transports' own limit, or more for a long queue.

@@ -5,6 +5,7 @@
 #include "server/http/browser_guard.h"
 #include "server/http/responses.h"
 #include "server/http/routes.h"
+#include "server/http/tuning/tuning_routes.h"
 #include "server/http/wire/listener.h"
 #include "server/service/quota.h"
 #include "server/service/request_id.h"
@@ -72,6 +73,10 @@ class Gate final : public Handler {
           "there is no route " + request.path +
               "; an OpenAI client's base URL must end in /v1, and an Anthropic client's must not");
     }
+    // Before the file is sent, which might be refused for its size instead.
+    if (match.route != nullptr && match.route->body == Body::kUpload && tuner_ == nullptr) {
+      return Refuse(request, 400, kFineTuningIsOff);
+    }
     if (match.route != nullptr) return std::nullopt;
     Response response = Refuse(request, 405, request.path + " takes " + match.allowed);
     response.head.headers.emplace_back("Allow", match.allowed);
@@ -82,7 +87,7 @@ class Gate final : public Handler {
   size_t BodyLimit(const Request& request) const override {
     const Route& route = *FindRoute(request.method, request.path).route;
     if (route.access == Access::kOpen) return kUnmeteredRequestBytes;
-    return route.body == Body::kUpload && tuner_ != nullptr ? max_upload_bytes_ : max_body_bytes_;
+    return route.body == Body::kUpload ? max_upload_bytes_ : max_body_bytes_;
   }
 
   std::unique_ptr<Responder> Start(Request request) const override {

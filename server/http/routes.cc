@@ -13,7 +13,9 @@
 #include "server/http/json_text.h"
 #include "server/http/openai_reply.h"
 #include "server/http/openai_request.h"
+#include "server/http/tuning/tuning_routes.h"
 #include "server/http/url.h"
+#include "server/tuning/tuner.h"
 
 namespace nibble::http {
 namespace {
@@ -111,8 +113,10 @@ std::unique_ptr<Responder> AnswerReady(const Call& call) {
 }
 
 std::unique_ptr<Responder> AnswerMetrics(const Call& call) {
+  std::string text = call.service.MetricsText();
+  if (call.tuner != nullptr) text += call.tuner->MetricsText();
   return Immediately({{.headers = {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}}},
-                      call.service.MetricsText()});
+                      std::move(text)});
 }
 
 std::unique_ptr<Responder> AnswerPage(const Call&) {
@@ -139,6 +143,22 @@ constexpr Route kRoutes[] = {
     {"GET", "/v1/models/{model}", AnswerModel, Access::kKey, Thread::kConnection},
     {"POST", "/v1/load_lora_adapter", AnswerLoadAdapter, Access::kAdmin, Thread::kDisk},
     {"POST", "/v1/unload_lora_adapter", AnswerUnloadAdapter, Access::kAdmin, Thread::kDisk},
+    // A path that ends in a parameter comes after the longer ones, which it would also fit.
+    {"POST", "/v1/files", AnswerUpload, Access::kAdmin, Thread::kDisk, Body::kUpload},
+    {"GET", "/v1/files", AnswerFiles, Access::kAdmin, Thread::kDisk},
+    {"GET", "/v1/files/{file_id}/content", AnswerFileContent, Access::kAdmin, Thread::kDisk},
+    {"GET", "/v1/files/{file_id}", AnswerFile, Access::kAdmin, Thread::kDisk},
+    {"DELETE", "/v1/files/{file_id}", AnswerDeleteFile, Access::kAdmin, Thread::kDisk},
+    {"POST", "/v1/fine_tuning/jobs", AnswerCreateJob, Access::kAdmin, Thread::kDisk},
+    {"GET", "/v1/fine_tuning/jobs", AnswerJobs, Access::kAdmin, Thread::kDisk},
+    {"POST", "/v1/fine_tuning/jobs/{job_id}/cancel", AnswerCancel, Access::kAdmin, Thread::kDisk},
+    {"POST", "/v1/fine_tuning/jobs/{job_id}/pause", AnswerPause, Access::kAdmin, Thread::kDisk},
+    {"POST", "/v1/fine_tuning/jobs/{job_id}/resume", AnswerResume, Access::kAdmin, Thread::kDisk},
+    {"GET", "/v1/fine_tuning/jobs/{job_id}/events", AnswerEvents, Access::kAdmin, Thread::kDisk},
+    {"GET", "/v1/fine_tuning/jobs/{job_id}/checkpoints", AnswerCheckpoints, Access::kAdmin,
+     Thread::kDisk},
+    {"GET", "/v1/fine_tuning/jobs/{job_id}", AnswerJob, Access::kAdmin, Thread::kDisk},
+    {"DELETE", "/v1/models/{model}", AnswerDeleteModel, Access::kAdmin, Thread::kDisk},
     // Orchestrators and routers send no key.
     {"GET", "/health", AnswerHealth, Access::kOpen, Thread::kConnection},
     {"GET", "/ready", AnswerReady, Access::kOpen, Thread::kConnection},

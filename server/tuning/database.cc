@@ -94,6 +94,8 @@ Rows Database::Prepare(const std::string& sql) {
 }
 
 // After some failures SQLite has done this itself, so the result says nothing.
-void Database::RollBack() { sqlite3_exec(connection_.get(), "ROLLBACK", nullptr, nullptr, nullptr); }
+void Database::RollBack() {
+  sqlite3_exec(connection_.get(), "ROLLBACK", nullptr, nullptr, nullptr);
+}
 
 }  // namespace nibble::tuning
