@@ -236,6 +236,99 @@ TEST_P(EngineTest, EveryRequestEndsBeforeTheEngineDoes) {
   }
 }
 
+TEST_P(EngineTest, NamesTheAdaptersInUseAndRefusesThoseThatNoSlotHolds) {
+  info_.max_adapters = 1;
+  std::promise<void> submitted;
+  Engine& engine = Start([this, &submitted, pause = PauseInThirdStep()](const StepPlan& plan) {
+    if (num_steps_ == 0) submitted.get_future().wait();
+    pause(plan);
+  });
+  std::vector<Submitted> requests;
+  for (const char* name : {"a", "c", "b", "c"}) {
+    requests.push_back(SubmitTo(engine, {.prompt = {1}, .adapter = FakeAdapter(*name, name)}));
+  }
+  submitted.set_value();
+  paused_.get_future().wait();
+  EXPECT_EQ(engine.stats().running_adapters, std::vector<std::string>{"a"});
+  EXPECT_EQ(engine.stats().waiting_adapters, (std::vector<std::string>{"b", "c"}));
+  resume_.set_value();
+  for (Submitted& each : requests) each.outcome.wait();
+  EXPECT_TRUE(engine.stats().running_adapters.empty());
+  const auto wide = std::make_shared<ServedAdapter>("wide", Adapter{{{.rank = 2}}});
+  EXPECT_EQ(RefusalOf(engine, {.prompt = {1}, .adapter = wide}), ErrorKind::kInvalidArgument);
+}
+
+TEST_P(EngineTest, SlicesRunOnEndUntilARequestComesAndThenBetweenItsSteps) {
+  info_.training_slice_seconds = 1;
+  std::string order;
+  Engine& engine =
+      Start([&](const StepPlan&) { order += 'F'; }, {.speculation = false, .slice_seconds = 0.5});
+  Submitted request;
+  engine.RunInSlices([&](Backend&, double seconds) {
+    EXPECT_EQ(seconds, 0.5);
+    EXPECT_EQ(engine.stats().num_sliced_tasks, 1);
+    order += 's';
+    if (order.size() == 3) request = SubmitTo(engine, MakeRequest(5, 3));
+    return order.size() == 12;
+  });
+  EXPECT_EQ(order, "sssFsFsFssss");
+  EXPECT_EQ(request.outcome.get().logprobs, RunAlone(MakeRequest(5, 3), windows_, 256).logprobs);
+  EXPECT_EQ(engine.stats().num_sliced_tasks, 0);
+}
+
+TEST_P(EngineTest, SlicedTasksTakeTurnsAndCountAsProgress) {
+  Engine& engine = Start();
+  std::string order;
+  auto last_progress = engine.stats().last_progress;
+  const auto run = [&](char name) {
+    engine.RunInSlices([&](Backend&, double) {
+      const EngineStats stats = engine.stats();
+      EXPECT_GT(stats.last_progress, std::exchange(last_progress, stats.last_progress));
+      if (stats.num_sliced_tasks == 2 && order.size() < 6) order += name;
+      return order.size() == 6;
+    });
+  };
+  std::thread other(run, 'a');
+  run('b');
+  other.join();
+  EXPECT_TRUE(order == "ababab" || order == "bababa") << order;
+}
+
+std::optional<ErrorKind> FailureOf(Engine& engine, const std::function<void()>& slice) {
+  try {
+    engine.RunInSlices([&](Backend&, double) {
+      slice();
+      return false;
+    });
+  } catch (const Error& error) {
+    return error.kind();
+  }
+  return std::nullopt;
+}
+
+TEST_P(EngineTest, AnErrorEndsItsSlicedTaskAndAFaultTheEngine) {
+  Engine& engine = Start();
+  EXPECT_EQ(FailureOf(engine, [] { throw Error(ErrorKind::kInvalidArgument, "too large"); }),
+            ErrorKind::kInvalidArgument);
+  EXPECT_EQ(SubmitTo(engine, MakeRequest(5, 3)).outcome.get().finish, FinishReason::kLength);
+  EXPECT_EQ(FailureOf(engine, [] { throw std::runtime_error("the device is lost"); }),
+            ErrorKind::kUnavailable);
+  EXPECT_EQ(engine.stats().failure, "the device is lost");
+  EXPECT_EQ(FailureOf(engine, [] { ADD_FAILURE(); }), ErrorKind::kUnavailable);
+}
+
+TEST_P(EngineTest, ASlicedTaskEndsWithTheEngine) {
+  Engine& engine = Start();
+  auto failure = std::async(std::launch::async, [&] {
+    return FailureOf(engine, [this] {
+      if (++num_steps_ == 1) paused_.set_value();
+    });
+  });
+  paused_.get_future().wait();
+  engine_.reset();
+  EXPECT_EQ(failure.get(), ErrorKind::kUnavailable);
+}
+
 INSTANTIATE_TEST_SUITE_P(Overlap, EngineTest, testing::Bool());
 
 }  // namespace

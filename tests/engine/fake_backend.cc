@@ -27,6 +27,8 @@ float Noise(uint64_t a, uint64_t b) {
   return static_cast<float>(Hash(Hash(a, b), 0) % 4096) / 4096;
 }
 
+int ContentOf(const Adapter& adapter) { return static_cast<int>(adapter.values.at(0)); }
+
 int FirstSeen(int position, int window) {
   return window == 0 ? 0 : std::max(0, position - window + 1);
 }
@@ -115,6 +117,11 @@ std::unique_ptr<GrammarCursor> FakeGrammar::Start() const {
   return std::make_unique<FakeCursor>(*this);
 }
 
+std::shared_ptr<const ServedAdapter> FakeAdapter(int content, const std::string& name) {
+  return std::make_shared<ServedAdapter>(name,
+                                         Adapter{{{.rank = 1}}, {static_cast<float>(content)}});
+}
+
 void Outcome::Add(const RequestEvent& event) {
   EXPECT_FALSE(finish) << "an event after the last";
   EXPECT_TRUE(tokens.empty() || event.prompt_logprobs.empty());
@@ -132,6 +139,7 @@ Outcome RunAlone(const Request& request, const std::vector<int>& windows, int ma
   std::vector<std::vector<uint64_t>> keys(windows.size() * kLayersPerGroup);
   for (int position = 0; position + 1 < max_context; ++position) {
     uint64_t state = text[position];
+    if (request.adapter) state = Hash(state, ContentOf(request.adapter->weights));
     for (size_t layer = 0; layer < keys.size(); ++layer) {
       keys[layer].push_back(Hash(state, position));
       for (int j = FirstSeen(position, windows[layer % windows.size()]); j <= position; ++j) {
@@ -162,14 +170,22 @@ BackendInfo FakeInfo() {
           .max_context = 256,
           .max_sequences = 8,
           .max_step_tokens = 64,
-          .max_logit_rows = 16};
+          .max_logit_rows = 16,
+          .max_adapters = 2,
+          .max_adapter_rank = 1};
 }
 
 FakeBackend::FakeBackend(BackendInfo info, std::vector<int> windows)
     : info_(std::move(info)),
       windows_(std::move(windows)),
+      slots_(info_.max_adapters),
       keys_(windows_.size() * kLayersPerGroup,
             std::vector<uint64_t>(static_cast<size_t>(info_.num_pages) * info_.page_size)) {}
+
+void FakeBackend::LoadAdapter(int slot, const Adapter& adapter) {
+  EXPECT_FALSE(awaits_sample_);
+  loaded.push_back(slots_.at(slot) = ContentOf(adapter));
+}
 
 void FakeBackend::CheckLimits(const StepPlan& plan) const {
   EXPECT_LE(std::ssize(plan.tokens), info_.max_step_tokens);
@@ -178,6 +194,10 @@ void FakeBackend::CheckLimits(const StepPlan& plan) const {
   EXPECT_TRUE(std::is_sorted(plan.logit_rows.begin(), plan.logit_rows.end()));
   EXPECT_TRUE(std::is_partitioned(plan.chunks.begin(), plan.chunks.end(),
                                   [](const auto& chunk) { return chunk.num_rows == 1; }));
+  if (!plan.adapters.empty()) {
+    EXPECT_EQ(plan.adapters.size(), plan.chunks.size());
+    EXPECT_NE(*std::max_element(plan.adapters.begin(), plan.adapters.end()), kNoAdapter);
+  }
   int rows = 0;
   int entries = 0;
   for (const AttentionChunk& chunk : plan.chunks) {
@@ -225,6 +245,13 @@ void FakeBackend::Forward(const StepPlan& plan) {
     token = std::max(0, results_.at(PendingRow(token)).chosen.token);
   }
   std::vector<uint64_t> states(tokens.begin(), tokens.end());
+  for (size_t i = 0; i < plan.adapters.size(); ++i) {
+    if (plan.adapters[i] == kNoAdapter) continue;
+    for (uint64_t& state :
+         std::span(states).subspan(plan.chunks[i].first_row, plan.chunks[i].num_rows)) {
+      state = Hash(state, slots_.at(plan.adapters[i]));
+    }
+  }
   for (size_t layer = 0; layer < keys_.size(); ++layer) RunLayer(plan, layer, states);
   logit_rows_.clear();
   for (const int32_t row : plan.logit_rows) logit_rows_.emplace_back(tokens.at(row), states[row]);

@@ -9,10 +9,12 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/backend/backend.h"
 #include "engine/request.h"
+#include "engine/served_adapter.h"
 #include "engine/text/grammar/grammar.h"
 
 namespace nibble::test {
@@ -30,6 +32,9 @@ class FakeGrammar : public Grammar {
 
   std::function<void(std::span<const int32_t> output)> on_mask;
 };
+
+// It changes every row's state by `content`, which is above 0.
+std::shared_ptr<const ServedAdapter> FakeAdapter(int content, const std::string& name = "fake");
 
 // All of a request's events, joined.
 struct Outcome {
@@ -58,9 +63,11 @@ class FakeBackend : public Backend {
   void Sample(const SamplePlan& plan) override;
   std::span<const SampleResult> Collect() override;
   void ReadLogits(int /*index*/, std::span<float> /*out*/) override {}
+  void LoadAdapter(int slot, const Adapter& adapter) override;
 
   std::function<void(const StepPlan&)> on_forward;
   int num_overlapped_steps = 0;
+  std::vector<int> loaded;  // The content of each adapter, as often as it was loaded.
 
  private:
   void CheckLimits(const StepPlan& plan) const;
@@ -68,6 +75,7 @@ class FakeBackend : public Backend {
 
   BackendInfo info_;
   std::vector<int> windows_;
+  std::vector<int> slots_;                                // Their adapters' content.
   std::vector<std::vector<uint64_t>> keys_;               // By layer, then page and offset.
   std::vector<std::pair<int32_t, uint64_t>> logit_rows_;  // Each row's token and last state.
   std::vector<SampleResult> results_;

@@ -32,6 +32,7 @@ SchedulerConfig RandomConfig(Dice& dice, bool overlaps) {
   info.cost.seconds_per_token = 1;
   info.cost.seconds_per_pair = 0.01;
   info.cost.budget_seconds = dice.Between(1, 30);
+  info.max_adapters = dice.OneIn(3) ? 0 : dice.Between(1, 3);
   const int window = dice.Between(1, 20);
   const std::vector<std::vector<int>> windows = {{0}, {window}, {window, 0}, {window, 2 * window}};
   return {info, windows[dice.Between(0, 3)], !dice.OneIn(5), !dice.OneIn(5)};
@@ -48,7 +49,8 @@ std::shared_ptr<const Grammar> SometimesSlowGrammar(size_t slow_position) {
 
 // Prompts branch off a few common texts. Penalties are sums of powers of two, so that the order in
 // which they are added does not matter.
-Request RandomRequest(Dice& dice, int max_context) {
+Request RandomRequest(Dice& dice, const BackendInfo& info) {
+  const int max_context = info.max_context;
   const int length = dice.OneIn(10) ? max_context : dice.Between(1, max_context * 2 / 3);
   Request request =
       MakeRequest(length, dice.OneIn(8) ? 0 : dice.Between(1, 60), dice.Between(0, 2));
@@ -59,6 +61,7 @@ Request RandomRequest(Dice& dice, int max_context) {
   if (dice.OneIn(5)) request.num_prompt_top_logprobs = 0;
   if (dice.OneIn(5)) request.cache_salt = "salt";
   if (dice.OneIn(4)) request.priority = dice.Between(-1, 1);
+  if (info.max_adapters > 0 && !dice.OneIn(3)) request.adapter = FakeAdapter(dice.Between(1, 4));
   SamplingParams& params = request.sampling;
   if (dice.OneIn(2)) params = {.temperature = 0.25F, .seed = 7, .choice = dice.Between(0, 2)};
   if (dice.OneIn(4)) params.presence_penalty = 0.125F;
@@ -71,9 +74,9 @@ Request RandomRequest(Dice& dice, int max_context) {
   return request;
 }
 
-void RunRandomTraffic(Dice& dice, Simulation& simulation, int max_context) {
+void RunRandomTraffic(Dice& dice, Simulation& simulation, const BackendInfo& info) {
   for (int i = 0; i < 24; ++i) {
-    const int number = simulation.Add(RandomRequest(dice, max_context));
+    const int number = simulation.Add(RandomRequest(dice, info));
     if (dice.OneIn(2)) continue;  // A burst.
     for (int steps = dice.Between(1, 30); steps > 0; --steps) simulation.RunStep();
     if (dice.OneIn(3)) simulation.Cancel(dice.Between(std::max(0, number - 6), number));
@@ -85,19 +88,22 @@ class SchedulerProperty : public testing::TestWithParam<bool> {};
 
 TEST_P(SchedulerProperty, ResultsEqualThoseOfAPlainLoop) {
   EngineCounters seen;
+  size_t num_loads = 0;
   for (int seed = 0; seed < 130 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Dice dice(seed);
     const SchedulerConfig config = RandomConfig(dice, /*overlaps=*/GetParam());
     Simulation simulation(config);
-    RunRandomTraffic(dice, simulation, config.backend.max_context);
+    RunRandomTraffic(dice, simulation, config.backend);
     simulation.ExpectPlainResults();
+    num_loads += simulation.backend().loaded.size();
     seen.preemptions += simulation.counters().preemptions;
     seen.prefix_hit_tokens += simulation.counters().prefix_hit_tokens;
     seen.draft_tokens += simulation.counters().draft_tokens;
     seen.accepted_draft_tokens += simulation.counters().accepted_draft_tokens;
   }
   // The traffic did reach the hard paths.
+  EXPECT_GT(num_loads, 500);
   EXPECT_GT(seen.preemptions, 50);
   EXPECT_GT(seen.prefix_hit_tokens, 1000);
   EXPECT_GT(seen.accepted_draft_tokens, 500);
