@@ -75,10 +75,12 @@ class AdapterParity : public testing::TestWithParam<AdaptedCase> {
   // Without 8-bit activations, a few misplaced values could not hide in the mean.
   void CheckExpanded() const {
     SCOPED_TRACE("on expanded weights");
+    // In PEFT itself, keys and values in fp16 move one token of llama_packed_gguf_k by 0.053.
+    constexpr Distance kLimit{kFineLimit.mean / 2, 0.08};
     Engine engine = StartEngine(Expanded(model_->program), model_->options);
     for (const Variant& variant : {variants_.front(), variants_.back()}) {
       const Outcome outcome = RunAll(engine, {Reading(variant)})[0];
-      EXPECT_TRUE(IsWithin(Measure(outcome.prompt_logprobs, variant.want), kFineLimit));
+      EXPECT_TRUE(IsWithin(Measure(outcome.prompt_logprobs, variant.want), kLimit));
     }
   }
 
