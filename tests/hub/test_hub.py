@@ -9,8 +9,10 @@ import subprocess
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 from mock_hub import REPOSITORY, MockHub, etag_of
+from safetensors.numpy import save
 
 BUILD = Path(os.environ.get("NIBBLE_BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -334,3 +336,24 @@ def test_wrong_tag_lists_the_choices(hub, client, suffix, words):
     hub.push(GGUF_FILES)
     assert words in client.error(REPOSITORY + suffix)
     assert not hub.downloads()
+
+
+def test_a_server_fetches_an_adapter_and_later_finds_it_offline(hub, client):
+    weights = {
+        "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight": np.ones((8, 64), np.float32),
+        "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight": np.ones((128, 8), np.float32),
+    }
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": save(weights)}
+    commit = hub.push(files | UNNEEDED)
+    snapshot = client.cache / "models--owner--model/snapshots" / commit
+    command = [BUILD / "nibble", "serve", Path(__file__).parents[1] / "e2e/quantized_v1"]
+    command += ["--device=cpu", "--port=0", "--grpc-port=0", f"--lora-modules=a={REPOSITORY}"]
+    for offline in ("0", "1"):
+        environment = client.environment | {"HF_HUB_OFFLINE": offline}
+        with subprocess.Popen(
+            command, env=environment, stderr=subprocess.PIPE, text=True
+        ) as server:
+            loaded = any(f"adapter a: {snapshot}" in line for line in server.stderr)
+            server.kill()
+        assert loaded
+        assert contents(snapshot) == files
