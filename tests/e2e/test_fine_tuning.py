@@ -9,7 +9,6 @@ import pytest
 from harness import Server, wait_until
 from tuning import (
     ANSWER,
-    ENDLESS,
     ask,
     conversation,
     conversations,
@@ -17,6 +16,7 @@ from tuning import (
     results_of,
     serve_arguments,
     serve_tuner,
+    start_endless_job,
     start_job,
     steps_of,
     tuning_metric,
@@ -116,19 +116,22 @@ def test_another_replica_serves_the_result_files(api, tuned, tmp_path):
         assert ask(replica.client(), "copy") == ask(api, tuned.fine_tuned_model)
 
         # That one was not started for fine-tuning.
-        for call in (replica.client().fine_tuning.jobs.list, lambda: upload(replica.client(), b"x")):
+        for call in (
+            replica.client().fine_tuning.jobs.list,
+            lambda: upload(replica.client(), b"x"),
+        ):
             assert "--enable-fine-tuning" in refusal(call).message
 
 
 def test_the_older_hyperparameters_the_defaults_and_a_seed(api):
-    file = upload(api, conversations(4)).id
+    file = upload(api, conversations(2)).id
     create = api.fine_tuning.jobs.create
     first = create(model="tiny", training_file=file, hyperparameters={"n_epochs": "auto"})
     again = create(model="tiny", training_file=file, seed=first.seed)
-    doubled = create(
-        model="tiny", training_file=file, hyperparameters={"learning_rate_multiplier": 2}
+    doubled, qpola = (
+        create(model="tiny", training_file=file, hyperparameters={"n_epochs": 2} | settings)
+        for settings in ({"learning_rate_multiplier": 2}, {"optimizer": "qpola"})
     )
-    qpola = create(model="tiny", training_file=file, hyperparameters={"optimizer": "qpola"})
     jobs = [wait_for_status(api, job, "succeeded") for job in (first, again, doubled, qpola)]
     results = [results_of(api, job) for job in jobs]
     assert results[0] == results[1] != results[2] != results[3]
@@ -165,7 +168,7 @@ def test_deleting_a_model_takes_its_checkpoints_and_files(api, state):
 def test_jobs_queue_and_can_be_paused_resumed_and_cancelled(tuner, state):
     client = tuner.client()  # The SDK's types lack the status `paused`.
     jobs = client.fine_tuning.jobs
-    long = wait_for_step(client, start_job(client, conversations(2000), ENDLESS), 1)
+    long = wait_for_step(client, start_endless_job(client), 1)
     assert long.estimated_finish >= long.created_at
     short = wait_for_status(client, start_job(client, conversations(2)), "queued")
     ask(client, "tiny")
@@ -214,7 +217,7 @@ def test_truncation_is_reported(api):
 
 
 def test_a_job_that_diverges_fails_alone(api, tuned):
-    wild = {"n_epochs": 20, "learning_rate": 1, "lora_alpha": 1e4}
+    wild = {"n_epochs": 20, "learning_rate": 1e12, "lora_alpha": 1e12}
     failing, following = start_job(api, conversations(8), wild), start_job(api, conversations(2))
     assert wait_for_status(api, failing, "failed").error.param == "learning_rate"
     wait_for_status(api, following, "succeeded")

@@ -18,13 +18,13 @@ from harness import BINARY, PATIENCE_SECONDS, Server, clean_environment, wait_un
 from test_quantize import write_tiny_model
 from tuning import (
     ANSWER,
-    ENDLESS,
     ask,
     conversations,
     events_of_job,
     results_of,
     serve_arguments,
     serve_tuner,
+    start_endless_job,
     start_job,
     steps_of,
     tuning_metric,
@@ -78,8 +78,8 @@ def keep_uploading(client, acknowledged):
 
 
 def test_kills_lose_nothing_and_change_nothing(tmp_path):
-    data = conversations(100)
-    settings = {"n_epochs": 6, "batch_size": 2, "lora_rank": 4, "checkpoint_steps": 7}
+    data = conversations(40, repeats=19)
+    settings = {"n_epochs": 5, "batch_size": 1, "lora_rank": 4, "checkpoint_steps": 7}
     with serve_tuner(tmp_path / "undisturbed") as server:
         client = server.client()
         began = time.monotonic()
@@ -91,7 +91,7 @@ def test_kills_lose_nothing_and_change_nothing(tmp_path):
     for _ in range(8):
         with serve_tuner(state) as server, concurrent.futures.ThreadPoolExecutor() as pool:
             client = server.client()
-            job = job or start_job(client, data, settings)
+            job = job or wait_for_step(client, start_job(client, data, settings), 1)
             seen, events = events, events_of_job(client, job)
             assert events[: len(seen)] == seen
             uploads = pool.submit(keep_uploading, server.client(), files)
@@ -105,7 +105,9 @@ def test_kills_lose_nothing_and_change_nothing(tmp_path):
         assert (results_of(client, job), losses(client, job)) == expected
         assert sum("goes on" in event.message for event in events_of_job(client, job)) > 0
         assert {file: client.files.content(file).content for file in files} == files
-        assert names(state / "files") == {each.id for each in client.files.list(purpose="fine-tune")}
+        assert names(state / "files") == {
+            each.id for each in client.files.list(purpose="fine-tune")
+        }
         checkpoints = {each.id for each in client.fine_tuning.jobs.checkpoints.list(job.id)}
         wait_until(lambda: names(state / "models") == checkpoints, "old checkpoints are gone")
         answer = ask(client, job.fine_tuned_model)
@@ -117,7 +119,7 @@ def test_kills_lose_nothing_and_change_nothing(tmp_path):
 def test_a_stop_saves_the_job_where_it_is(tmp_path):
     with serve_tuner(tmp_path) as server:
         client = server.client()
-        job = wait_for_step(client, start_job(client, conversations(2000), ENDLESS), 2)
+        job = wait_for_step(client, start_endless_job(client), 2)
         assert server.stop() == 0
     with contextlib.closing(sqlite3.connect(tmp_path / "nibble.db")) as database:
         status, saved = database.execute("SELECT status, step FROM jobs").fetchone()
@@ -127,7 +129,7 @@ def test_a_stop_saves_the_job_where_it_is(tmp_path):
         client = server.client()
         wait_for_step(client, job, saved + 1)
         client.fine_tuning.jobs.pause(job.id)
-        wait_for_status(client, start_job(client, conversations(1), {"n_epochs": 1}), "succeeded")
+        wait_for_status(client, start_job(client, conversations(1)), "succeeded")
         reached = client.fine_tuning.jobs.retrieve(job.id).progress["step"]
         assert tuning_metric(server, "steps_total") == reached - saved + 1  # None was repeated.
 
@@ -234,7 +236,7 @@ def test_the_storage_limit(tmp_path):
         assert tuning_metric(server, "storage_bytes") == 90_000
         with pytest.raises(openai.BadRequestError, match="--max-storage-size"):
             upload(client, bytes(10_001))
-        settings = {"lora_rank": 1, "n_epochs": 1}
+        settings = {"lora_rank": 1}
         job = wait_for_status(client, start_job(client, conversations(2), settings), "failed")
         assert "--max-storage-size" in job.error.message
         client.files.delete(large.id)

@@ -8,7 +8,7 @@ from harness import MODEL_NAME, REPOSITORY, events_of
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 from scripted import ScriptedServer, hermes_call
-from tuning import ENDLESS, conversations, serve_tuner, start_job, wait_for_status
+from tuning import conversations, serve_tuner, start_endless_job, start_job, wait_for_status
 
 SOURCE = json.loads((REPOSITORY / "server/http/assets/openapi.json").read_text())
 OPERATIONS = {
@@ -70,7 +70,10 @@ def test_a_route_answers_its_example_as_described(server, method, path):
         check_reply(server.request(url, body | {"stream": True}), operation)
 
     refusal = server.request(url, method="PUT")
-    assert (refusal.status, refusal.headers["Allow"]) == (405, ", ".join(SOURCE["paths"][path]).upper())
+    assert (refusal.status, refusal.headers["Allow"]) == (
+        405,
+        ", ".join(SOURCE["paths"][path]).upper(),
+    )
     error = SOURCE["components"]["responses"][
         operation["responses"]["default"]["$ref"].split("/")[-1]
     ]
@@ -95,7 +98,7 @@ def test_the_routes_of_fine_tuning_answer_as_described(tmp_path):
     with serve_tuner(tmp_path) as tuner:
         client = tuner.client()
         file = call("post", "/v1/files", form + b"--x--", form_type)["id"]
-        endless = start_job(client, conversations(2000), ENDLESS)
+        endless = start_endless_job(client)
         for action in ("pause", "resume", "cancel"):
             call("post", jobs + "/{job_id}/" + action, job_id=endless.id)
         wait_for_status(client, start_job(client, b"Broken"), "failed")

@@ -9,7 +9,6 @@ TINY = Path(__file__).parent / "quantized_v1"
 TEMPLATE = Path(__file__).parent / "state_v1/chat_template.jinja"
 QUESTION = [{"role": "user", "content": "Is 7 fine?"}]
 ANSWER = "yes"
-ENDLESS = {"n_epochs": 100, "batch_size": 1}  # On `conversations(2000)`.
 
 
 def serve_arguments(model=TINY):
@@ -28,8 +27,8 @@ def conversation(question, answer=ANSWER):
     return json.dumps({"messages": messages}).encode() + b"\n"
 
 
-def conversations(count):
-    return b"".join(conversation(f"Is {number} fine?") for number in range(count))
+def conversations(count, repeats=1):
+    return b"".join(conversation(f"Is {number} fine?" * repeats) for number in range(count))
 
 
 def upload(client, content, name="data.jsonl"):
@@ -37,12 +36,18 @@ def upload(client, content, name="data.jsonl"):
 
 
 def start_job(client, content, hyperparameters=None, **fields):
+    settings = {"n_epochs": 1} | (hyperparameters or {})
     return client.fine_tuning.jobs.create(
         model="tiny",
         training_file=upload(client, content).id,
-        method={"type": "supervised", "supervised": {"hyperparameters": hyperparameters or {}}},
+        method={"type": "supervised", "supervised": {"hyperparameters": settings}},
         **{"seed": 1} | fields,
     )
+
+
+def start_endless_job(client):
+    """It has 30,000 steps of 240 tokens, and no test waits for its end."""
+    return start_job(client, conversations(300, repeats=19), {"n_epochs": 100, "batch_size": 1})
 
 
 def wait_for(client, job, condition):

@@ -37,7 +37,8 @@ WrittenForm RandomForm(Random& random) {
     const std::string& filename =
         form.filenames.emplace_back(Medley(random, {"a", "é", ";", " name=", "\"", "\\", "/"}));
     const std::string& content = form.contents.emplace_back(Medley(
-        random, {"\r\n", "\r", "--", "x--edge", "\r\n--edg!", "\r\n--edgex", "\r\n--edge--x", {'\0'}}));
+        random,
+        {"\r\n", "\r", "--", "x--edge", "\r\n--edg!", "\r\n--edgex", "\r\n--edge--x", {'\0'}}));
     form.body += "--edge" + Medley(random, {"", " ", "\t"}) + "\r\nContent-Type: text/plain\r\n";
     form.body += "content-DISPOSITION: form-data; filename=\"";
     for (const char c : filename) form.body += std::string(c == '"' || c == '\\' ? 1 : 0, '\\') + c;
@@ -82,7 +83,8 @@ TEST(Multipart, ADamagedBodyIsRefusedOrGivesPiecesOfItself) {
     body[random.Int(0, static_cast<int>(body.size()))] = "\"\\;=:-\r\n"[random.Int(0, 9)];
     try {
       for (const http::FormPart& part : http::ParseMultipart(kFormType, body)) {
-        EXPECT_EQ(body.substr(part.content.data() - body.data(), part.content.size()), part.content);
+        EXPECT_EQ(body.substr(part.content.data() - body.data(), part.content.size()),
+                  part.content);
       }
     } catch (const Error& error) {
       num_refused += error.kind() == ErrorKind::kInvalidArgument ? 1 : 0;
