@@ -89,28 +89,19 @@ class KernelBench {
                       ColdCopies<uint8_t>& copies) {
     constexpr int kTokens = 96;
     const std::vector<float> gradients = random_.Normals(kTokens * source.rows());
-    std::vector<cpu::GradientBlock> blocks(cpu::NumGradientBlocks(kTokens, source.rows()));
     std::vector<float> want(source.cols());
     for (int row = 0; row < source.rows(); ++row) {
       const std::vector<float> weights = reference::WeightRow(source, row);
       for (size_t col = 0; col < want.size(); ++col) want[col] += gradients[row] * weights[col];
     }
-    for (const bool rounds : {true, false}) {
-      std::vector<float> sums(kTokens * want.size());
-      const auto run = [&] {
-        matrix.data = copies.Next();
-        cpu::LinearBackward(context_, {&matrix,
-                                       {},
-                                       kTokens,
-                                       gradients.data(),
-                                       sums.data(),
-                                       rounds ? blocks.data() : nullptr});
-      };
-      run();
-      Require(test::AllClose({sums.data(), want.size()}, want, rounds ? 3e-2 : 1e-5));
-      Report(rounds ? "  96 back, integers" : "  96 back, floats", Best(4, run), copies.size,
-             sums.size() * source.rows());
-    }
+    std::vector<float> sums(kTokens * want.size());
+    const auto run = [&] {
+      matrix.data = copies.Next();
+      cpu::LinearBackward(context_, {&matrix, {}, kTokens, gradients.data(), sums.data()});
+    };
+    run();
+    Require(test::AllClose({sums.data(), want.size()}, want, 1e-5));
+    Report("  tokens 96, backward", Best(4, run), copies.size, sums.size() * source.rows());
   }
 
   void Attention(const AttentionShape& shape, int num_rows, int num_keys) {

@@ -2,12 +2,10 @@
 // what each took. It reads a JSON object from each line of its input, and answers with one.
 //
 //   {"sequences": [{"tokens": [...], "labels": [...]}, ...]}  ->  {"seconds", "loss", "rows", ...}
-//   with "compare": true, no step is taken                    ->  {"worst_cosine", "worst_site"}
 #include <chrono>
 #include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <string>
 
 #include "engine/backend/cpu/cpu_backend.h"
@@ -48,21 +46,13 @@ TrainingPass ReadPass(const json& request) {
   return pass;
 }
 
-double Cosine(const float* a, const float* b, int count) {
-  const auto dot = [count](const float* x, const float* y) {
-    return std::inner_product(x, x + count, y, 0.0);
-  };
-  return dot(a, b) / std::sqrt(dot(a, a) * dot(b, b));
-}
-
 class TrainingBench {
  public:
   TrainingBench(const Program& program, int rank, int threads)
-      : sites_(LoraSites(program)),
-        backend_(
-            MakeCpuBackend(program, {.threads = threads, .max_context = 16, .training_bytes = 0})) {
-    Restart({FreshAdapter(sites_, rank)}, /*float_activations=*/false);
-  }
+      : backend_(
+            MakeCpuBackend(program, {.threads = threads, .max_context = 16, .training_bytes = 0})),
+        trainer_(backend_->MakeTrainer({FreshAdapter(LoraSites(program), rank)},
+                                       {.max_length = kMaxRows / 2, .max_rows = kMaxRows})) {}
 
   // In the slices that a server would run.
   json Step(const TrainingPass& pass) {
@@ -84,46 +74,9 @@ class TrainingBench {
             {"rows", cpu::ArrangeRows(pass, /*causal=*/true).tokens.size()}};
   }
 
-  // The fast gradients against those of float activations, tensor by tensor.
-  json Compare(const TrainingPass& pass) {
-    const TrainerState state = trainer_->ReadState();
-    const std::vector<float> exact = Gradients(state, pass, /*float_activations=*/true);
-    const std::vector<float> fast = Gradients(state, pass, /*float_activations=*/false);
-    Restart(state, /*float_activations=*/false);
-    json worst = {{"worst_cosine", 2}};
-    for (size_t i = 0; i < sites_.size(); ++i) {
-      const LoraPair& pair = state.adapter.pairs[i];
-      for (const auto& [offset, width] :
-           {std::pair{pair.a, sites_[i].cols}, {pair.b, sites_[i].rows}}) {
-        const double cosine = Cosine(&exact[offset], &fast[offset], pair.rank * width);
-        if (!std::isfinite(cosine)) throw std::runtime_error(sites_[i].name + " has no gradient");
-        if (cosine < worst["worst_cosine"].get<double>()) {
-          worst = {{"worst_cosine", cosine}, {"worst_site", sites_[i].name}};
-        }
-      }
-    }
-    return worst;
-  }
-
  private:
-  void Restart(const TrainerState& state, bool float_activations) {
-    trainer_.reset();
-    trainer_ = backend_->MakeTrainer(
-        state,
-        {.max_length = kMaxRows / 2, .max_rows = kMaxRows, .float_activations = float_activations});
-  }
-
-  std::vector<float> Gradients(const TrainerState& state, const TrainingPass& pass,
-                               bool float_activations) {
-    Restart(state, float_activations);
-    trainer_->Begin(pass);
-    trainer_->Advance(INFINITY);
-    return trainer_->ReadGradients();
-  }
-
-  const std::vector<LoraSite> sites_;
   const std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Trainer> trainer_;
+  const std::unique_ptr<Trainer> trainer_;
   int num_steps_ = 0;
 };
 
@@ -139,9 +92,7 @@ int main(int argc, char** argv) try {
       nibble::LoadModel(argv[1], nibble::Quantization::kInt4).program, std::stoi(argv[2]),
       std::stoi(argv[3]));
   for (std::string line; std::getline(std::cin, line);) {
-    const auto request = nlohmann::json::parse(line);
-    const nibble::TrainingPass pass = nibble::bench::ReadPass(request);
-    std::cout << (request.value("compare", false) ? bench.Compare(pass) : bench.Step(pass)) << '\n';
+    std::cout << bench.Step(nibble::bench::ReadPass(nlohmann::json::parse(line))) << '\n';
   }
   return 0;
 } catch (const std::exception& error) {

@@ -24,6 +24,7 @@ from serving import BenchmarkError, spread
 
 IGNORED = -1
 LEARNING_RATE = 1e-3
+LOSS_TOLERANCE = 0.2  # One model is quantized.
 OPENINGS = ["Hello,", "Since Monday", "Once again", "Help please,", "Today", "Sorry, but"]
 TROUBLES = {
     "my card was charged twice for one order": "AMBER",
@@ -81,9 +82,9 @@ class Nibble:
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self.process = process
 
-    def ask(self, batch: list[Example], compare: bool = False) -> dict[str, Any]:
+    def step(self, batch: list[Example]) -> dict[str, Any]:
         assert self.process.stdin and self.process.stdout
-        request = {"sequences": list(map(asdict, batch)), "compare": compare}
+        request = {"sequences": list(map(asdict, batch))}
         print(json.dumps(request), file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
             raise BenchmarkError("bench_cpu_training has ended")
@@ -124,7 +125,9 @@ def measure(load: str, nibble: Nibble, arguments: argparse.Namespace) -> None:
     for number in range(arguments.steps + 1):
         batch = next(source)
         tokens = sum(len(example.tokens) for example in batch)
-        ours, theirs = nibble.ask(batch), peer.step(batch)
+        ours, theirs = nibble.step(batch), peer.step(batch)
+        if number == 0 and not abs(ours["loss"] / theirs["loss"] - 1) < LOSS_TOLERANCE:
+            raise BenchmarkError(f"the first losses differ: {ours['loss']} and {theirs['loss']}")
         rates.append((tokens / ours["seconds"], tokens / theirs["seconds"]))
         print(
             f"step {number}: {tokens} tokens in {ours['rows']} rows;"
@@ -138,8 +141,6 @@ def measure(load: str, nibble: Nibble, arguments: argparse.Namespace) -> None:
         f" PEFT {median(theirs for _, theirs in rates):.1f},"
         f" ratio {spread([ours / theirs for ours, theirs in rates], '.2f')}"
     )
-    worst = nibble.ask(next(source), compare=True)
-    print(f"lowest cosine to float gradients: {worst['worst_cosine']:.4f} ({worst['worst_site']})")
 
 
 def main() -> None:

@@ -74,11 +74,6 @@ struct KernelTable {
   // The block at `col` of `count` panels. What lies outside the matrix is 0.
   void (*expand)(const PackedMatrix& matrix, int first_panel, int count, int col,
                  ExpandedBlock* out);
-  // Rounds one token's `count` gradients. Their blocks are written `stride` blocks apart.
-  void (*quantize_gradients)(const float* in, int count, size_t stride, GradientBlock* out);
-  // Adds to `sums`, [num_tokens][kBlockCols], the product with kStackPanels expanded blocks.
-  void (*multiply_stack)(const ExpandedBlock* stack, const GradientBlock* in, int num_tokens,
-                         float* sums);
 
   // These may work in place.
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int count, float* out);

@@ -88,21 +88,8 @@ struct Activations {
   int num_tokens = 0;
 };
 
-// A product with a transposed matrix sums over rows, across the matrix's scales. So it rounds the
-// weights of this many panels anew, with one scale for each column.
-constexpr int kStackPanels = 4;
-constexpr int kStackRows = kStackPanels * kPanelRows;
-
 // One block of columns of a panel, as floats.
 using ExpandedBlock = float[kBlockCols][kPanelRows];
-
-// One token's gradients for the rows of a stack, each being scale * level.
-struct GradientBlock {
-  int8_t levels[kPanelRows][kStackPanels];  // A run is the same row of each panel.
-  float scale;
-  float centering;  // As in ActivationBlock.
-  int16_t pair_centerings[2];
-};
 
 // One KV head's part of a page is fp16: keys as [head_dim][kPageSize], then values as
 // [kPageSize][head_dim].

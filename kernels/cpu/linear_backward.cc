@@ -7,46 +7,25 @@
 namespace nibble::cpu {
 namespace {
 
-// Of floats, this many rows by kPanelRows columns take half of the first-level cache.
-constexpr int kTurnedRows = 4 * kStackRows;
+// This many rows by kPanelRows columns take half of the first-level cache.
+constexpr int kTurnedRows = 256;
 constexpr int kBlockHalves = kBlockCols / kPanelRows;
 
-using BackwardStack = ExpandedBlock[kStackPanels];
+// Some rows of a block of columns, each half as [row][col].
+using TurnedBlock = float[kBlockHalves][kTurnedRows * kPanelRows];
 
-void SumIntegerProducts(const KernelTable& kernels, const LinearBackwardParams& params, int col,
-                        float* sums) {
-  for (int row = 0; row < params.weights->rows; row += kStackRows) {
-    alignas(kCacheLine) BackwardStack stack;
-    kernels.expand(*params.weights, row / kPanelRows, kStackPanels, col, stack);
-    kernels.multiply_stack(stack, params.blocks + NumGradientBlocks(params.num_tokens, row),
-                           params.num_tokens, sums);
-  }
-}
-
-void SumFloatProducts(const KernelTable& kernels, const LinearBackwardParams& params, int col,
-                      float* sums) {
-  const int rows = params.weights->rows;
-  for (int first = 0; first < rows; first += kTurnedRows) {
-    const int depth = std::min(kTurnedRows, rows - first);
-    alignas(kCacheLine) float turned[kBlockHalves][kTurnedRows * kPanelRows];
-    for (int row = 0; row < depth; row += kStackRows) {
-      alignas(kCacheLine) BackwardStack stack;
-      kernels.expand(*params.weights, (first + row) / kPanelRows, kStackPanels, col, stack);
-      for (int i = 0; i < kStackPanels * kBlockHalves; ++i) {
-        const int panel = i / kBlockHalves;
-        const int half = i % kBlockHalves;
-        Transpose(stack[panel][half * kPanelRows], kPanelRows, kPanelRows, kPanelRows,
-                  turned[half] + (row + panel * kPanelRows) * kPanelRows, kPanelRows);
+void ExpandTurned(const KernelTable& kernels, const PackedMatrix& matrix, int first_row,
+                  int num_rows, int col, TurnedBlock& out) {
+  constexpr int kPanelsAtOnce = 4;
+  for (int row = 0; row < num_rows;) {
+    alignas(kCacheLine) ExpandedBlock blocks[kPanelsAtOnce];
+    kernels.expand(matrix, (first_row + row) / kPanelRows, kPanelsAtOnce, col, blocks);
+    for (const ExpandedBlock& block : blocks) {
+      for (int half = 0; half < kBlockHalves; ++half) {
+        Transpose(block[half * kPanelRows], kPanelRows, kPanelRows, kPanelRows,
+                  out[half] + row * kPanelRows, kPanelRows);
       }
-    }
-    for (int half = 0; half < kBlockHalves; ++half) {
-      kernels.multiply({.rows = params.num_tokens,
-                        .cols = kPanelRows,
-                        .depth = depth,
-                        .left = {params.out_gradients + first, static_cast<size_t>(rows)},
-                        .right = {turned[half], kPanelRows},
-                        .out = {sums + half * kPanelRows, kBlockCols},
-                        .adds = true});
+      row += kPanelRows;
     }
   }
 }
@@ -68,23 +47,27 @@ void AddToInputs(const KernelTable& kernels, const LinearBackwardParams& params,
 // One thread takes a block of columns down all the rows, so its sums have one order.
 void BackwardOfBlock(const KernelTable& kernels, const LinearBackwardParams& params, int col) {
   alignas(kCacheLine) float sums[kMaxBackwardTokens * kBlockCols];
-  std::fill_n(sums, params.num_tokens * kBlockCols, 0.F);
-  (params.blocks != nullptr ? SumIntegerProducts : SumFloatProducts)(kernels, params, col, sums);
+  const int rows = params.weights->rows;
+  for (int row = 0; row < rows; row += kTurnedRows) {
+    const int depth = std::min(kTurnedRows, rows - row);
+    alignas(kCacheLine) TurnedBlock turned;
+    ExpandTurned(kernels, *params.weights, row, depth, col, turned);
+    for (int half = 0; half < kBlockHalves; ++half) {
+      kernels.multiply({.rows = params.num_tokens,
+                        .cols = kPanelRows,
+                        .depth = depth,
+                        .left = {params.out_gradients + row, static_cast<size_t>(rows)},
+                        .right = {turned[half], kPanelRows},
+                        .out = {sums + half * kPanelRows, kBlockCols},
+                        .adds = row > 0});
+    }
+  }
   AddToInputs(kernels, params, col, sums);
 }
 
 }  // namespace
 
 void LinearBackward(const Context& context, const LinearBackwardParams& params) {
-  const int rows = params.weights->rows;
-  if (params.blocks != nullptr) {
-    context.pool.ForRanges(params.num_tokens, 4, [&](int begin, int end) {
-      for (int token = begin; token < end; ++token) {
-        context.kernels.quantize_gradients(params.out_gradients + static_cast<size_t>(token) * rows,
-                                           rows, params.num_tokens, params.blocks + token);
-      }
-    });
-  }
   context.pool.ForEach(DivideUp(params.weights->cols, kBlockCols), [&](int block, int /*thread*/) {
     BackwardOfBlock(context.kernels, params, block * kBlockCols);
   });

@@ -1,7 +1,6 @@
 // The gradient of a linear layer's input, straight from the packed weights that run it forward.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -19,14 +18,7 @@ struct LinearBackwardParams {
   int num_tokens = 0;
   const float* out_gradients = nullptr;  // [tokens][rows], dense.
   float* in_gradients = nullptr;         // [tokens][cols], dense.
-  // Scratch space for NumGradientBlocks. With it, the product is of integers, and off by about 1.5%
-  // of its length. Without, it is of floats.
-  GradientBlock* blocks = nullptr;
 };
-
-constexpr size_t NumGradientBlocks(int num_tokens, int rows) {
-  return static_cast<size_t>(num_tokens) * DivideUp(rows, kStackRows);
-}
 
 void LinearBackward(const Context& context, const LinearBackwardParams& params);
 

@@ -1,4 +1,4 @@
-// Transposes matrices of 32-bit elements.
+// Transposes matrices of floats.
 #pragma once
 
 #include <cstddef>
@@ -6,9 +6,8 @@
 
 namespace nibble::cpu {
 
-// Four rows of four. Always inlined, since code for any instruction set may use it.
-[[gnu::always_inline]] inline void TransposeFour(const float* in, size_t in_stride, float* out,
-                                                 size_t out_stride) {
+// Four rows of four.
+inline void TransposeFour(const float* in, size_t in_stride, float* out, size_t out_stride) {
   using Four = float __attribute__((vector_size(16)));
   Four rows[4];
 #pragma GCC unroll 4

@@ -1,9 +1,12 @@
 // What the CPU's trainer promises beyond PEFT's gradients, which tests/parity compares.
+#include <cmath>
+#include <string>
+
 #include "engine/backend/cpu/cpu_backend.h"
 #include "engine/backend/cpu/training/pass_rows.h"
 #include "kernels/reference/optimizers.h"
-#include "tests/kernels/kernel_fixture.h"
 #include "tests/kernels/small_decoder.h"
+#include "tests/support/compare.h"
 
 namespace nibble::test {
 namespace {
@@ -68,7 +71,7 @@ void CheckAgainstDifferences(const Program& program, const Adapter& adapter) {
         Interpreter(program, pass.tokens, moved, pass.labels).scores();
     return -std::accumulate(scores.begin(), scores.end(), 0.0);
   };
-  const TrainingRun run(program, {adapter}, {.float_activations = true});
+  const TrainingRun run(program, {adapter});
   EXPECT_NEAR(run.Loss(pass), oracle_loss(adapter), 1e-4);
   const std::vector<float> gradients = run.trainer->ReadGradients();
   Random random(1);
@@ -94,21 +97,6 @@ TEST(CpuTrainer, MatchesDifferencesOfTheOracles) {
   CheckAgainstDifferences(ordered, RandomAdapter(ordered, {0, 3, 0, 1}));
   const Program fused = SmallDecoder({}, /*fused=*/true);
   CheckAgainstDifferences(fused, RandomAdapter(fused, {2, 0, 5}));
-}
-
-TEST(CpuTrainer, RoundingTurnsNoTensorsGradientFar) {
-  const Program program = SmallDecoder({4, 32, true});
-  const Adapter adapter = RandomAdapter(program, {4});
-  const TrainingPass pass = PassOf({RandomTokens(40), RandomTokens(23)});
-  const std::vector<float> want =
-      TrainingRun(program, {adapter}, {.float_activations = true}).Gradients(pass);
-  const std::vector<float> got = TrainingRun(program, {adapter}).Gradients(pass);
-  ForEachLoraTensor(program, adapter, [&](size_t offset, int size) {
-    EXPECT_LT(
-        RelativeError(std::span(got).subspan(offset, size), std::span(want).subspan(offset, size)),
-        0.1)
-        << offset;
-  });
 }
 
 TEST(CpuTrainer, GivesTheSameBitsHoweverItRuns) {
@@ -146,7 +134,7 @@ TEST(CpuTrainer, SharesPrefixesWithoutChangingTheResult) {
   for (const Tokens& tokens : sequences) loss += apart.Loss(PassOf({tokens}));
   const TrainingRun together(program, state);
   EXPECT_DOUBLE_EQ(together.Loss(PassOf(sequences)), loss);
-  EXPECT_LT(RelativeError(together.trainer->ReadGradients(), apart.trainer->ReadGradients()), 1e-5);
+  EXPECT_TRUE(AllClose(together.trainer->ReadGradients(), apart.trainer->ReadGradients(), 1e-5));
 }
 
 TEST(CpuTrainer, UpdatesAsTheOraclesDoInTheAdaptersOwnLayout) {

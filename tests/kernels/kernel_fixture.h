@@ -3,24 +3,11 @@
 
 #include <gtest/gtest.h>
 
-#include <cmath>
-
 #include "kernels/cpu/context.h"
 #include "tests/support/compare.h"
 #include "tests/support/random.h"
 
 namespace nibble::test {
-
-// The length of the difference, as a share of that of `want`.
-inline double RelativeError(std::span<const float> got, std::span<const float> want) {
-  double errors = got.size() == want.size() ? 0 : NAN;
-  double squares = 0;
-  for (size_t i = 0; i < got.size() && i < want.size(); ++i) {
-    errors += std::pow(double{got[i]} - want[i], 2);
-    squares += std::pow(double{want[i]}, 2);
-  }
-  return std::sqrt(errors / squares);
-}
 
 class KernelTest : public testing::TestWithParam<const cpu::KernelTable*> {
  protected:

@@ -89,16 +89,14 @@ class LinearTest : public KernelTest {
 
   // Adds to `in_gradients`.
   static std::vector<float> Backward(const cpu::Context& context, const WeightSource& source,
-                                     std::span<const float> out_gradients, bool rounds,
+                                     std::span<const float> out_gradients,
                                      std::vector<float> in_gradients) {
     const WeightSource* sources[] = {&source};
     const cpu::PackedWeights packed(context.pool, sources);
     const int tokens = static_cast<int>(out_gradients.size()) / source.rows();
-    std::vector<cpu::GradientBlock> blocks(cpu::NumGradientBlocks(tokens, source.rows()));
     in_gradients.resize(tokens * source.cols());
-    cpu::LinearBackward(context,
-                        {&packed.Of(source), source.input_order(), tokens, out_gradients.data(),
-                         in_gradients.data(), rounds ? blocks.data() : nullptr});
+    cpu::LinearBackward(context, {&packed.Of(source), source.input_order(), tokens,
+                                  out_gradients.data(), in_gradients.data()});
     return in_gradients;
   }
 };
@@ -211,33 +209,10 @@ TEST_P(LinearTest, GoesBackwardThroughEveryFormat) {
     if (format.has_zeros) source.ShuffleInputs(2);
     const std::vector<float> gradients = random_.Normals(9 * source.rows());
     std::vector<float> want = TransposedProduct(source, gradients);
-    EXPECT_LT(RelativeError(Backward(context_, source, gradients, true, {}), want), 0.02)
-        << FormatName(format);
     const std::vector<float> start = random_.Normals(want.size());
     for (size_t i = 0; i < want.size(); ++i) want[i] += start[i];
-    EXPECT_TRUE(AllClose(Backward(context_, source, gradients, false, start), want, 1e-5))
+    EXPECT_TRUE(AllClose(Backward(context_, source, gradients, start), want, 1e-5))
         << FormatName(format);
-  }
-}
-
-// Gradients that follow a column of the weights give the largest sum that their lengths allow.
-TEST_P(LinearTest, RoundsGradientsOfAnySizeAndShapeWithoutOverflow) {
-  const RandomWeights source(128, 32, {8, 32, false}, 1);
-  std::vector<float> aligned;
-  for (int col = 0; col < source.cols(); ++col) {
-    for (int row = 0; row < source.rows(); ++row) {
-      aligned.push_back(reference::WeightRow(source, row)[col] * (col % 2 == 0 ? 1 : -1));
-    }
-  }
-  std::vector<float> spiked = random_.Normals(aligned.size());
-  for (size_t i = 0; i < spiked.size(); i += 97) spiked[i] *= 1000;
-  for (std::vector<float> gradients : {aligned, spiked, std::vector<float>(128, 1)}) {
-    for (const float factor : {1e-24F, 1e24F, 1e24F}) {
-      for (float& gradient : gradients) gradient *= factor;
-      EXPECT_LT(RelativeError(Backward(context_, source, gradients, true, {}),
-                              TransposedProduct(source, gradients)),
-                0.02);
-    }
   }
 }
 
@@ -245,13 +220,11 @@ TEST_P(LinearTest, ATokenGoesBackwardAloneAndWithTheSameBits) {
   const RandomWeights source(70, 96, {4, 32, true}, 1);
   std::vector<float> gradients = random_.Normals(cpu::kMaxBackwardTokens * source.rows());
   gradients[source.rows()] = NAN;
-  for (const bool rounds : {false, true}) {
-    const std::vector<float> all = Backward(context_, source, gradients, rounds, {});
-    const std::span<const float> first = std::span(gradients).first(source.rows());
-    EXPECT_TRUE(SameBits(Backward(lone_context_, source, first, rounds, {}),
-                         std::span(all).first(source.cols())));
-    EXPECT_TRUE(std::isnan(all[source.cols()]));
-  }
+  const std::vector<float> all = Backward(context_, source, gradients, {});
+  const std::span<const float> first = std::span(gradients).first(source.rows());
+  EXPECT_TRUE(
+      SameBits(Backward(lone_context_, source, first, {}), std::span(all).first(source.cols())));
+  EXPECT_TRUE(std::isnan(all[source.cols()]));
 }
 
 TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {

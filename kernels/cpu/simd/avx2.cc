@@ -68,11 +68,10 @@ I32 AddPairs(__m256i sums, int16_t factor) {
 // The multiplier is the scarce unit and widening needs it too, so sums stay 16 bits wide over all
 // their runs. 16 products of 15 * 127 fit. Those of wider levels fit once centered, as 16 of
 // 16 * 127 or 8 of 32 * 127, so such a sum starts from its centering and may wrap on the way.
-// Levels of 7 bits are made by stack_matmul.h, which sees to it that their sums fit.
 template <int kBits, int kRuns>
 struct IntegerDot {
-  static_assert(kRuns << kBits <= 256 || kBits == 7);
-  static constexpr bool kCentered = kRuns << kBits >= 256;
+  static_assert(kRuns << kBits <= 256);
+  static constexpr bool kCentered = kRuns << kBits == 256;
 
   static U32 Prepare(U32 levels) { return levels; }
   static I32 Add(I32 partial, U32 levels, U32 inputs) {

@@ -44,7 +44,7 @@ NIBBLE_INLINE void MultiplyDenseTiles(const MatrixProduct& product, const LeftOp
         product.right.data + col, product.out.data + row * product.out.row_stride + col);
   }
   if constexpr (kTokens > 1) {
-    MultiplyDenseTiles<(kTokens > 4 ? 4 : kTokens / 2)>(product, left, row, col);
+    MultiplyDenseTiles<(kTokens > 6 ? 6 : kTokens - 1)>(product, left, row, col);
   }
 }
 

@@ -96,12 +96,13 @@ inline void FetchBytes(const uint8_t* from, int count) {
   for (int i = 0; i < count + kCacheLine; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
 }
 
-// Fetches the same block of the next stack, which is too far for the hardware to foresee.
+// Fetches the same block of later panels, which are too far apart for the hardware to foresee.
 inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int col,
                    ExpandedBlock* out) {
   const WeightFormat& format = matrix.format;
   const int inside = Min(count, (matrix.rows + kPanelRows - 1) / kPanelRows - first_panel);
-  const size_t ahead = kStackPanels * matrix.panel_bytes;
+  constexpr int kPanelsAhead = 4;
+  const size_t ahead = kPanelsAhead * matrix.panel_bytes;
   const uint8_t* panel = matrix.data + first_panel * matrix.panel_bytes;
   if (inside < count) std::memset(out + inside, 0, (count - inside) * sizeof(ExpandedBlock));
   if (format.bits == 0) {

@@ -9,7 +9,6 @@
 #include "kernels/cpu/simd/matmul.h"
 #include "kernels/cpu/simd/optimizer_steps.h"
 #include "kernels/cpu/simd/rowwise.h"
-#include "kernels/cpu/simd/stack_matmul.h"
 
 namespace nibble::cpu {
 namespace {
@@ -24,8 +23,6 @@ constexpr KernelTable MakeTable(const char* name) {
           .multiply = MultiplyDense,
           .multiply_rows = MultiplyRows,
           .expand = Expand,
-          .quantize_gradients = QuantizeGradients,
-          .multiply_stack = MultiplyStack,
           .rms_norm = RmsNorm,
           .gated_activation = GatedActivation,
           .add = Add,

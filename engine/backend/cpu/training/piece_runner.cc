@@ -13,28 +13,15 @@ namespace {
 // So that every array starts a cache line.
 size_t PaddedRows(size_t rows) { return DivideUp<size_t>(rows, kPanelRows) * kPanelRows; }
 
-// The lengths of the arrays that serve one piece.
-struct PieceScratch {
-  PieceScratch(const Tape& tape, const MemoryPlan& plan) {
-    const int widest = std::ranges::max(tape.value_widths);
-    gathered = static_cast<size_t>(kMaxPieceRows) * widest;
-    activation_blocks = gathered / kBlockCols;
-    gradient_blocks = NumGradientBlocks(kMaxPieceRows, widest);
-    hidden_gradients = static_cast<size_t>(kMaxPieceRows) * plan.max_rank;
-    logits = static_cast<size_t>(kLossPieceRows) * tape.head().rows;
-  }
+size_t GatheredFloats(const Tape& tape) {
+  return static_cast<size_t>(kMaxPieceRows) * std::ranges::max(tape.value_widths);
+}
 
-  size_t SizeBytes() const {
-    return (gathered + hidden_gradients + logits) * sizeof(float) +
-           activation_blocks * sizeof(ActivationBlock) + gradient_blocks * sizeof(GradientBlock);
-  }
+size_t HiddenFloats(const MemoryPlan& plan) { return kMaxPieceRows * plan.max_rank; }
 
-  size_t gathered;
-  size_t activation_blocks;
-  size_t gradient_blocks;
-  size_t hidden_gradients;
-  size_t logits;
-};
+size_t LogitFloats(const Tape& tape) {
+  return static_cast<size_t>(kLossPieceRows) * tape.head().rows;
+}
 
 }  // namespace
 
@@ -45,22 +32,17 @@ PieceRunner::PieceRunner(const Context& context, const Tape& tape, const MemoryP
       tape_(tape),
       plan_(plan),
       parameters_(parameters),
-      float_activations_(options.float_activations),
       memory_(MapArray<float>(plan.row_floats * PaddedRows(options.max_rows))),
-      attention_(context, tape.max_heads, options.max_length) {
-  const PieceScratch sizes(tape, plan);
-  gathered_ = MapArray<float>(sizes.gathered);
-  activation_blocks_ = MapArray<ActivationBlock>(sizes.activation_blocks);
-  gradient_blocks_ = MapArray<GradientBlock>(sizes.gradient_blocks);
-  hidden_gradients_ = MapArray<float>(sizes.hidden_gradients);
-  logits_ = MapArray<float>(sizes.logits);
-}
+      gathered_(MapArray<float>(GatheredFloats(tape))),
+      hidden_gradients_(MapArray<float>(HiddenFloats(plan))),
+      logits_(MapArray<float>(LogitFloats(tape))),
+      attention_(context, tape.max_heads, options.max_length) {}
 
 size_t PieceRunner::SizeBytes(const Tape& tape, const MemoryPlan& plan, int max_length,
                               int max_rows) {
-  return PieceScratch(tape, plan).SizeBytes() +
-         DenseAttention::SizeBytes(tape.max_heads, max_length) +
-         plan.row_floats * PaddedRows(max_rows) * sizeof(float);
+  const size_t floats = plan.row_floats * PaddedRows(max_rows) + GatheredFloats(tape) +
+                        HiddenFloats(plan) + LogitFloats(tape);
+  return floats * sizeof(float) + DenseAttention::SizeBytes(tape.max_heads, max_length);
 }
 
 int64_t PieceRunner::RowsWithin(int64_t bytes, const Tape& tape, const MemoryPlan& plan,
@@ -162,27 +144,23 @@ LowRankTerm PieceRunner::TermOf(const LinearStep& step) const {
 void PieceRunner::Project(const LinearStep& step, float* out) const {
   const Array in = Values(Input(0));
   const int first = piece_.rows.begin;
-  const bool gathers = !step.input_order.empty();
-  const bool rounds = step.linear.weights->format.quantized() && !float_activations_;
-  const Array ordered = {gathers ? gathered_.get() : in[first], in.width};
-  const int row_blocks = in.width / kBlockCols;
-  ForEachRow([&](int row) {
-    float* next = ordered[row - first];
-    for (const int32_t col : step.input_order) *next++ = in[row][col];
-    if (!rounds) return;
-    kernels_.quantize(ordered[row - first], row_blocks,
-                      &activation_blocks_[static_cast<size_t>(row - first) * row_blocks]);
-  });
+  const float* ordered = in[first];
+  if (!step.input_order.empty()) {
+    const Array gathered = {gathered_.get(), in.width};
+    ForEachRow([&](int row) {
+      float* next = gathered[row - first];
+      for (const int32_t col : step.input_order) *next++ = in[row][col];
+    });
+    ordered = gathered.data;
+  }
   const LowRankTerm term = TermOf(step);
   Projection projection = {.affine = AffineOf(step.linear), .out = out};
   if (term.factors.rank > 0) projection.affine.terms = {&term, 1};
   ProjectDown(context_, projection.affine.terms, in[first]);
-  Linear(context_, {&projection, 1},
-         {ordered.data, rounds ? activation_blocks_.get() : nullptr, piece_.rows.size()});
+  Linear(context_, {&projection, 1}, {.values = ordered, .num_tokens = piece_.rows.size()});
 }
 
-void PieceRunner::ProjectBack(const LinearStep& step, const float* out_gradients,
-                              bool rounds) const {
+void PieceRunner::ProjectBack(const LinearStep& step, const float* out_gradients) const {
   const int first = piece_.rows.begin;
   float* in_gradients = Input(0) >= plan_.first_adapted ? Gradients(Input(0))[first] : nullptr;
   if (const LowRankTerm term = TermOf(step); term.factors.rank > 0) {
@@ -197,8 +175,7 @@ void PieceRunner::ProjectBack(const LinearStep& step, const float* out_gradients
                             .input_order = step.input_order,
                             .num_tokens = piece_.rows.size(),
                             .out_gradients = out_gradients,
-                            .in_gradients = in_gradients,
-                            .blocks = rounds ? gradient_blocks_.get() : nullptr});
+                            .in_gradients = in_gradients});
 }
 
 void PieceRunner::Forward(const LinearStep& step) const {
@@ -206,8 +183,7 @@ void PieceRunner::Forward(const LinearStep& step) const {
 }
 
 void PieceRunner::Backward(const LinearStep& step) const {
-  ProjectBack(step, Gradients(piece_.step)[piece_.rows.begin],
-              step.linear.weights->format.quantized() && !float_activations_);
+  ProjectBack(step, Gradients(piece_.step)[piece_.rows.begin]);
   ClearOutGradients();
 }
 
@@ -323,13 +299,12 @@ void PieceRunner::Forward(const LossStep& step) {
   }
 }
 
-// In floats, since a row's gradients sum to 0 and so cancel what the head's rows have in common.
 void PieceRunner::Backward(const LossStep& step) const {
   const Array gradients = {logits_.get(), tape_.head().rows};
   for (int i = 0; i < piece_.rows.size(); ++i) {
     std::fill(gradients[i] + tape_.vocab_size, gradients[i + 1], 0.F);
   }
-  ProjectBack(step.head, gradients.data, /*rounds=*/false);
+  ProjectBack(step.head, gradients.data);
 }
 
 }  // namespace nibble::cpu

@@ -1,5 +1,8 @@
 // Runs the pieces of a pass, forward and backward. It owns the activations and their gradients.
 //
+// Unlike serving, it multiplies floats. Rounding to 8 bits in either direction is enough to turn
+// the gradients of some of a real model's tensors by 20 degrees.
+//
 // On the way back a value's gradient is that of the buffer which last stood for it. A step adds to
 // the gradients of what it read, and clears that of what it wrote.
 #pragma once
@@ -50,7 +53,7 @@ class PieceRunner {
   void ForEachRow(const Body& body) const;
   void ClearOutGradients() const;
   void Project(const LinearStep& step, float* out) const;
-  void ProjectBack(const LinearStep& step, const float* out_gradients, bool rounds) const;
+  void ProjectBack(const LinearStep& step, const float* out_gradients) const;
   void Turn(int table, const float* turns, float* row, int width) const;
 
   void Forward(const StartStep& step) const;
@@ -80,15 +83,12 @@ class PieceRunner {
   const Tape& tape_;
   const MemoryPlan& plan_;
   const Parameters& parameters_;
-  const bool float_activations_;
 
   const MappedArray<float> memory_;
   // For one piece.
-  MappedArray<float> gathered_;
-  MappedArray<ActivationBlock> activation_blocks_;
-  MappedArray<GradientBlock> gradient_blocks_;
-  MappedArray<float> hidden_gradients_;
-  MappedArray<float> logits_;
+  const MappedArray<float> gathered_;
+  const MappedArray<float> hidden_gradients_;
+  const MappedArray<float> logits_;
   DenseAttention attention_;
 
   // The pass in progress.

@@ -6,10 +6,9 @@
 namespace nibble::cpu {
 namespace {
 
-// The products of attention's way back, each of which counts double for being of floats.
-constexpr double kAttentionWork = 5 * 2;
+constexpr double kAttentionProducts = 5;  // On the way back.
 // About a fiftieth of a second on two slow cores.
-constexpr double kMaxAttentionWork = 1e9;
+constexpr double kMaxAttentionWork = 5e8;
 
 class PieceCutter {
  public:
@@ -52,9 +51,9 @@ class PieceCutter {
     }
     if (const auto* attention = std::get_if<AttentionStep>(&op)) {
       const int window = attention->shape.window;
-      return kAttentionWork * width * (window > 0 ? std::min(window, max_keys_) : max_keys_);
+      return kAttentionProducts * width * (window > 0 ? std::min(window, max_keys_) : max_keys_);
     }
-    if (std::holds_alternative<LossStep>(op)) return 2.0 * tape_.head().rows * tape_.head().cols;
+    if (std::holds_alternative<LossStep>(op)) return 1.0 * tape_.head().rows * tape_.head().cols;
     return width;
   }
 
