@@ -188,7 +188,7 @@ TEST_P(AdapterTest, EveryJoiningAtEveryHeight) {
 // So wide that a block takes several runs of outputs, and not all blocks run at once.
 TEST_P(AdapterTest, ResidualOutputStartsTheNextNorm) {
   constexpr int kWidth = 12328;
-  for (const int rows : {3, 100}) {
+  for (const int rows : {3, 12, 30, 100}) {
     AdaptedCase layer(GetParam(), {kWidth, 64}, rows);
     const std::vector<float> before = layer.random.Normals(layer.sums.size());
     const std::vector<float> gain = layer.random.Normals(kWidth);

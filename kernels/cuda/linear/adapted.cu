@@ -4,8 +4,8 @@
 //   shrink:  A * in, for one tile, one slice of one part, and a run of the inputs
 //   expand:  B times that, for one tile and a run of the outputs; adds the sums and finishes them
 //
-//   previous kernel | layer ............................ |
-//     fetch A and B | shrink | gather the shrunk rows    | expand and finish | next layer
+//   previous kernel | layer ............ |
+//     fetch A and B | shrink | expand    | finish | next layer
 //
 // On Hopper it starts early like any kernel of the chain, and the layer signals when the input is
 // ready. So only the last step adds to the time. Shrinking blocks have the lower numbers and start
@@ -27,11 +27,23 @@ constexpr int kWarpCols = 32;
 constexpr int kRunCols = kAdapterWarps * kWarpCols;
 constexpr int kMaxShrinkSplits = 8;
 constexpr int kMinShrinkCols = 512;
-// For each SM, as many blocks of each kind as this if there is work for them.
-constexpr int kAdapterBlocksPerSm = 4;
 // A tile's shrunk rows for one slice of one part: a *fragment*, the first operand of one mma.sync.
 constexpr int kFragmentSize = AdapterTile::kRows * kSliceRanks;
 static_assert(kFragmentSize == 2 * kAdapterThreads, "a thread adds up one pair of a fragment");
+// Outputs are finished in *passes* of two octets a thread.
+constexpr int kPassOctets = 2 * kAdapterThreads;
+static_assert(kPassOctets * 8 == AdapterTile::kRows * kRunCols, "a pass holds a full tile's run");
+static_assert(kPassOctets * sizeof(uint4) == kAdapterWarps * kFragmentSize * sizeof(float),
+              "a shrinking block's warps meet in the same room");
+
+// Blocks for each SM, from sweeps on an H100. With few rows, what counts is that they start while
+// the layer still runs; with many, that the last wave is short.
+struct BlocksPerSm {
+  int shrinking;
+  int expanding;
+};
+constexpr BlocksPerSm kFewRowsBlocks = {4, 4};
+constexpr BlocksPerSm kManyRowsBlocks = {12, 24};
 
 struct AdapterTiling {
   int fragments;  // For each tile.
@@ -84,7 +96,7 @@ struct TileWork {
 template <typename T>
 __device__ Octet MultiplyByA(const Activations& in, const int (&rows)[2], const T* a, int begin,
                              int end) {
-  constexpr int kBatch = 4;  // Runs whose loads are in flight together.
+  constexpr int kBatch = 2;  // Runs whose loads are in flight together.
   const int lane = threadIdx.x % kWarpSize;
   a += (lane / 8 * 4 + lane / 4 % 2) * in.cols;
   Octet sums = {};
@@ -185,7 +197,6 @@ __device__ void GatherFragments(const JoinedShape& shape, const TileWork<T>& wor
       fragments[fragment * kAdapterThreads + threadIdx.x] = PackPair<T>(total[0], total[1]);
     }
   }
-  __syncthreads();
 }
 
 // The shrunk rows times B, for the warp's outputs from `first_col` on. They are dealt to four
@@ -193,11 +204,12 @@ __device__ void GatherFragments(const JoinedShape& shape, const TileWork<T>& wor
 // turn with the other parts' weights left out.
 template <typename T>
 __device__ void MultiplyByB(const JoinedShape& shape, const TileWork<T>& work,
-                            const uint32_t* fragments, int first_col, float (&sums)[4][4]) {
+                            const uint4* fragments, int first_col, uint4 (&octets)[2]) {
   const int lane = threadIdx.x % kWarpSize;
   const int col = min(first_col + lane / 8 * 8, shape.rows - 8) + lane / 4 % 2;
   const int last_part = shape.PartOf(min(first_col + kWarpCols, shape.rows) - 1);
   const T* b = work.values + shape.IndexOfB(col) + lane % 4 * 4;
+  float sums[4][4] = {};
 #pragma unroll 1
   for (int slice = 0; slice < work.num_slices; ++slice, b += shape.SliceSize()) {
     uint2 weights[4];
@@ -206,8 +218,7 @@ __device__ void MultiplyByB(const JoinedShape& shape, const TileWork<T>& work,
       weights[i] = __ldg(reinterpret_cast<const uint2*>(b + 2 * i * kSliceRanks));
 #pragma unroll 1
     for (int part = shape.PartOf(first_col); part <= last_part; ++part) {
-      const uint4 shrunk = reinterpret_cast<const uint4*>(
-          fragments)[(slice * shape.num_parts + part) * kWarpSize + lane];
+      const uint4 shrunk = fragments[(slice * shape.num_parts + part) * kWarpSize + lane];
       const uint32_t mask = shape.PartOf(col) == part ? ~0U : 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -216,97 +227,128 @@ __device__ void MultiplyByB(const JoinedShape& shape, const TileWork<T>& work,
       }
     }
   }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto pair = [&](int i) { return PackPair<T>(sums[i][2 * half], sums[i][2 * half + 1]); };
+    octets[half] = {pair(0), pair(1), pair(2), pair(3)};
+  }
 }
 
-// Finishes a warp's outputs from `first_col` on, and adds to the lane's `squares` of each row.
+// Fills addends[row of the tile][width] with the octets of outputs [begin, end).
 template <typename T>
-__device__ void FinishRun(const LinearParams& layer, const AdapterParams& p,
-                          const TileWork<T>& work, const uint32_t* fragments, int first_col,
-                          float (&squares)[2]) {
-  const int col = first_col + threadIdx.x % 4 * 8;
-  const Finisher<T, 8> finisher(layer, col);
-  Octet sums[2];
-  typename Finisher<T, 8>::Operands operands[2];
+__device__ void StageAddends(const JoinedShape& shape, const TileWork<T>& work,
+                             const uint4* fragments, int begin, int end, int width,
+                             uint4* addends) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int col = begin + threadIdx.x / kWarpSize * kWarpCols; col < end; col += kRunCols) {
+    uint4 octets[2];
+    MultiplyByB(shape, work, fragments, col, octets);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = work.rows[half];
-    if (row < 0 || !finisher.exists()) continue;
-    sums[half] = Octet::Load(p.workspace.sums + static_cast<size_t>(row) * p.shape.rows + col);
-    operands[half] = finisher.Load(row);
-  }
-  float addends[4][4] = {};
-  MultiplyByB(p.shape, work, fragments, first_col, addends);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = work.rows[half];
-    if (row < 0 || !finisher.exists()) continue;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[half][i] += addends[i / 2][2 * half + i % 2];
-    squares[half] += finisher.Finish(
-        row, sums[half], {operands[half].run, 1, finisher.Destination(row, operands[half].slot)});
+    for (int half = 0; half < 2; ++half) {
+      if (work.rows[half] >= 0)
+        addends[(lane / 4 + 8 * half) * width + (col - begin) / 8 + lane % 4] = octets[half];
+    }
   }
 }
 
-// One atomic sum for each row and block: one for each warp would queue up in L2.
-__device__ void AddBlockSquares(const NormInput& norm, const AdapterTile& tile,
-                                const float (&squares)[2]) {
-  __shared__ float by_warp[kAdapterWarps][AdapterTile::kRows];
+template <typename T>
+__device__ Octet UnpackOctet(const uint4& packed) {
+  const float2 pairs[] = {UnpackPair<T>(packed.x), UnpackPair<T>(packed.y), UnpackPair<T>(packed.z),
+                          UnpackPair<T>(packed.w)};
+  Octet octet;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float sum = SumOverLanes(squares[half], 4);
-    if (threadIdx.x % 4 == 0)
-      by_warp[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize / 4 + 8 * half] = sum;
+  for (int i = 0; i < 8; ++i) octet[i] = i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y;
+  return octet;
+}
+
+// Finishes outputs [begin, end), a thread taking the same octet of two rows. What comes after the
+// wait delays the next layer, so all else is done before it.
+template <typename T>
+__device__ void FinishPass(const LinearParams& layer, const float* layer_sums,
+                           const AdapterTile& tile, int begin, int end, int width,
+                           const uint4* addends) {
+  const int col = begin + (threadIdx.x & (width - 1)) * 8;
+  const Finisher<T, 8> finisher(layer, col);
+  typename Finisher<T, 8>::Pending pending[2] = {};
+  int rows[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int index = (i * kAdapterThreads + threadIdx.x) >> (__ffs(width) - 1);
+    if (index >= tile.num_rows || col >= end) continue;
+    rows[i] = tile.rows[index];
+    pending[i] = {{}, 1, finisher.Destination(rows[i], finisher.LoadSlot(rows[i]))};
   }
-  __syncthreads();
-  if (threadIdx.x >= tile.num_rows) return;
-  float total = 0;
+  AwaitPredecessor();
+  Octet sums[2] = {};
 #pragma unroll
-  for (const auto& warp : by_warp) total += warp[threadIdx.x];
-  AddSquares(norm, tile.rows[threadIdx.x], total);
+  for (int i = 0; i < 2; ++i) {
+    if (pending[i].destination == nullptr) continue;
+    sums[i] = Octet::Load(layer_sums + static_cast<size_t>(rows[i]) * layer.weights.rows + col);
+    pending[i].run = finisher.LoadRun(rows[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const Octet addend = UnpackOctet<T>(addends[i * kAdapterThreads + threadIdx.x]);
+    float squares = finisher.Finish(rows[i], sums[i] + addend, pending[i]);
+    if (layer.out.kind != LinearOutput::Kind::kResidual) continue;
+    const int lanes = min(width, kWarpSize);  // That share the row.
+    squares = SumOverLanes(squares, lanes);
+    if ((threadIdx.x & (lanes - 1)) == 0 && pending[i].destination != nullptr)
+      AddSquares(layer.out.residual.norm, rows[i], squares);
+  }
 }
 
 template <typename T>
 __device__ void Expand(const LinearParams& layer, const AdapterParams& p,
-                       const AdapterTiling& tiling, int block, uint32_t* fragments) {
+                       const AdapterTiling& tiling, int block, uint4* shared) {
   const TileWork<T> work(p, tiling, block / tiling.spans);
+  const int num_rows = work.tile->num_rows;
   // The first block waits in any case, so that the kernel cannot end before the layer.
-  if (work.tile->num_rows == 0 && block > 0) return;
+  if (num_rows == 0 && block > 0) return;
+  uint4* fragments = shared + kPassOctets;
   const int begin = block % tiling.spans * tiling.runs * kRunCols;
   const int end = min(begin + tiling.runs * kRunCols, p.shape.rows);
   if (work.num_slices > 0) {
     AwaitSignal(work.num_shrunk, work.num_slices * p.shape.num_parts * tiling.splits);
-    GatherFragments(p.shape, work, tiling.splits, begin, end, fragments);
+    GatherFragments(p.shape, work, tiling.splits, begin, end,
+                    reinterpret_cast<uint32_t*>(fragments));
   }
-  AwaitPredecessor();
-  float squares[2] = {};
+  // In octets. The fewer the rows, the more outputs a pass takes.
+  int width = kRunCols / 8;
+  while (width < kAdapterThreads && 2 * width * num_rows <= kPassOctets && 8 * width < end - begin)
+    width *= 2;
 #pragma unroll 1
-  for (int col = begin + threadIdx.x / kWarpSize * kWarpCols; col < end; col += kRunCols)
-    FinishRun(layer, p, work, fragments, col, squares);
-  if (layer.out.kind == LinearOutput::Kind::kResidual)
-    AddBlockSquares(layer.out.residual.norm, *work.tile, squares);
+  for (int first = begin; first < end; first += 8 * width) {
+    const int last = min(first + 8 * width, end);
+    __syncthreads();
+    StageAddends(p.shape, work, fragments, first, last, width, shared);
+    __syncthreads();
+    FinishPass<T>(layer, p.workspace.sums, *work.tile, first, last, width, shared);
+  }
 }
 
+// 80 registers: with fewer it spills, and with more, fewer blocks fit beside the layer's.
 template <typename T>
-__global__ void __launch_bounds__(kAdapterThreads, 5)
+__global__ void __launch_bounds__(kAdapterThreads, 6)
     AdapterKernel(const __grid_constant__ LinearParams layer,
-                  const __grid_constant__ AdapterParams p,
-                  const __grid_constant__ AdapterTiling tiling) {
-  extern __shared__ __align__(16) uint8_t shared[];
+                  const __grid_constant__ AdapterParams p, const AdapterTiling tiling) {
+  extern __shared__ uint4 shared[];
   AdmitSuccessor();
-  const int block = blockIdx.x;
   const int shrinking = p.num_tiles * tiling.fragments * tiling.splits;
-  if (block < shrinking)
-    return Shrink<T>(layer, p, tiling, block, reinterpret_cast<float*>(shared));
-  Expand<T>(layer, p, tiling, block - shrinking, reinterpret_cast<uint32_t*>(shared));
+  if (blockIdx.x < shrinking)
+    return Shrink<T>(layer, p, tiling, blockIdx.x, reinterpret_cast<float*>(shared));
+  Expand<T>(layer, p, tiling, blockIdx.x - shrinking, shared);
 }
 
-AdapterTiling ChooseAdapterTiling(int num_sms, const AdapterParams& p) {
-  const int blocks = std::max(kAdapterBlocksPerSm * num_sms / p.num_tiles, 1);  // For each tile.
+AdapterTiling ChooseAdapterTiling(int num_sms, int num_rows, const AdapterParams& p) {
+  const BlocksPerSm blocks = num_rows <= 256 ? kFewRowsBlocks : kManyRowsBlocks;
   const int fragments = p.max_slices * p.shape.num_parts;
+  const int wanted = blocks.shrinking * num_sms / (p.num_tiles * fragments);
   const int splits =
-      std::clamp(std::min(blocks / fragments, p.shape.cols / kMinShrinkCols), 1, kMaxShrinkSplits);
+      std::clamp(std::min(wanted, p.shape.cols / kMinShrinkCols), 1, kMaxShrinkSplits);
   const int all_runs = (p.shape.rows - 1) / kRunCols + 1;
-  const int runs = (all_runs - 1) / blocks + 1;
+  const int runs = (all_runs - 1) / std::max(blocks.expanding * num_sms / p.num_tiles, 1) + 1;
   return {fragments, splits, runs, (all_runs - 1) / runs + 1};
 }
 
@@ -314,23 +356,26 @@ AdapterTiling ChooseAdapterTiling(int num_sms, const AdapterParams& p) {
 
 size_t AdapterWorkspace::NumPartials(const Queue& queue, int max_tiles, int max_slices) {
   const size_t unsplit = max_tiles * max_slices * JoinedShape::kMaxParts;
-  return std::max<size_t>(unsplit, kAdapterBlocksPerSm * queue.num_sms) * kFragmentSize;
+  return std::max<size_t>(unsplit, kManyRowsBlocks.shrinking * queue.num_sms) * kFragmentSize;
 }
 
 void AdaptedLinear(const Queue& queue, const LinearParams& layer, const AdapterParams& adapters) {
   LinearParams plain = layer;
   plain.out = FloatOutput{adapters.workspace.sums, adapters.shape.rows};
   if (queue.arch == Arch::kHopper) plain.input_ready = adapters.workspace.signals;
-  Linear(queue, plain);
+  LinearTiling own = ChooseLinearTiling(queue.arch, queue.num_sms, layer.weights, layer.num_rows);
+  // The gap before the layer is longer than without adapters, so L2 has time to fetch more of it.
+  if (layer.num_rows <= 64) own.ahead += 4;
+  Linear(queue, plain, own);
 
   LinearParams rest = plain;
   rest.out = layer.out;
   rest.bias = nullptr;
-  const AdapterTiling tiling = ChooseAdapterTiling(queue.num_sms, adapters);
+  const AdapterTiling tiling = ChooseAdapterTiling(queue.num_sms, layer.num_rows, adapters);
   const Grid grid = {
       .blocks = dim3(adapters.num_tiles * (tiling.fragments * tiling.splits + tiling.spans)),
       .threads = kAdapterThreads,
-      .shared_bytes = kFragmentSize * std::max(kAdapterWarps * 4, tiling.fragments * 2)};
+      .shared_bytes = kPassOctets * 16 + tiling.fragments * kFragmentSize * 2};
   WithType(layer.weights.type,
            [&]<typename T>(T) { Launch(queue, AdapterKernel<T>, grid, rest, adapters, tiling); });
 }

@@ -7,7 +7,7 @@
 namespace nibble::cuda {
 
 // What a block keeps of each slice in shared memory bounds the rank.
-constexpr int kMaxAdapterRank = 512;
+constexpr int kMaxAdapterRank = 256;
 
 struct AdapterWorkspace {
   // Each signal has a cache line to itself, since blocks poll it.
@@ -15,8 +15,8 @@ struct AdapterWorkspace {
   static constexpr size_t NumSignals(int num_tiles) { return (num_tiles + 1) * kSignalStride; }
   static size_t NumPartials(const Queue& queue, int max_tiles, int max_slices);
 
-  float* sums = nullptr;  // [num_rows][shape.rows]
-  float* partials = nullptr;
+  float* sums = nullptr;      // [num_rows][shape.rows]
+  float* partials = nullptr;  // [NumPartials]
   // Zero beforehand, and not shared with another launch in the same chain, which may overlap.
   int* signals = nullptr;
 };
