@@ -10,19 +10,22 @@ import shlex
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
+from h100_table import Row, Table
+from make_adapter import write_adapter
 from serving import BenchmarkError, Point, Server, finish, running, serve, wait_until
 
 DECODE_TARGETS = {1: 450, 16: 5200, 64: 10000, 256: 13000}
+NUM_ADAPTERS, ADAPTER_RANK = 8, 16
 # Each of our programs, and the script that times other libraries on the same shapes.
 KERNEL_PEERS = {
     "bench_cuda_linear": "linear_peers.py",
     "bench_cuda_attention": "attention_peers.py",
+    "bench_cuda_training": "training_peers.py",
 }
 # No reply reaches its end, and its strings are bounded so that even a made-up model moves on.
 ENDLESS_SCHEMA = {
@@ -56,24 +59,6 @@ class Scale:
 # some 130 when the last begins. All streams decode only for the rest of its output.
 FULL = Scale(1024, {1: 256, 16: 160, 64: 128, 256: 208}, (1, 64), 2048, 16, 8192, 48)
 QUICK = Scale(32, {1: 8, 4: 8}, (1,), 64, 2, 128, 4)
-
-
-@dataclass(frozen=True)
-class Row:
-    figure: str
-    value: float
-    target: float | None = None
-    at_most: bool = False  # Otherwise the target is a floor.
-    note: str = ""
-
-    def markdown(self) -> str:
-        value = f"{self.value:,.0f}" if abs(self.value) >= 100 else f"{self.value:.2f}"
-        target = met = ""
-        if self.target is not None:
-            target = f"{'at most' if self.at_most else 'at least'} {self.target:,g}"
-            within = self.value <= self.target if self.at_most else self.value >= self.target
-            met = "yes" if within else "no"
-        return f"| {self.figure} | {value} | {target} | {met} | {self.note} |"
 
 
 def streams_text(streams: int) -> str:
@@ -115,7 +100,7 @@ class Measurements:
             self.greedy_points[streams] = self.steady_point("greedy", streams)
         return self.greedy_points[streams]
 
-    def cost(self, figure: str, point: Point, target: float) -> Row:
+    def cost(self, figure: str, point: Point, target: float | None) -> Row:
         """How much longer a token takes in `point` than in this server's greedy run."""
         rate = point["decode"]["tokens_per_second"]
         base = self.greedy(point["concurrency"])["decode"]["tokens_per_second"]
@@ -137,10 +122,13 @@ class Measurements:
                 note=f"mean context {decode['mean_context']:,.0f}, over {decode['seconds']:.2f} s",
             )
 
-    def prefill(self) -> Iterator[Row]:
+    def prefill_ms(self, name: str, **flags: object) -> float:
         length = self.scale.prefill_len
-        (point,) = self.server.bench("prefill", input_len=length, output_len=1, num_prompts=7)
-        median_ms = point["first_token_ms"]["p50"]
+        (point,) = self.server.bench(name, input_len=length, output_len=1, num_prompts=7, **flags)
+        return float(point["first_token_ms"]["p50"])
+
+    def prefill(self) -> Iterator[Row]:
+        length, median_ms = self.scale.prefill_len, self.prefill_ms("prefill")
         note = f"median first token in {median_ms:.1f} ms"
         yield Row(f"Prefill of {length:,}, tokens/s", 1e3 * length / median_ms, 42000, note=note)
 
@@ -207,38 +195,7 @@ SERVER_PARTS: dict[str, Callable[[Measurements], Iterator[Row]]] = {
     "stall": Measurements.stall,
     "chart": Measurements.chart,
 }
-PARTS = [*SERVER_PARTS, "groups", "gguf", "kernels"]
-
-
-class Table:
-    """Collects rows. A part that fails is reported, and the others still run."""
-
-    def __init__(self) -> None:
-        self.device = ""
-        self.rows: list[Row] = []
-        self.kernels: dict[str, str] = {}
-        self.failures: list[str] = []
-
-    @contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        except (BenchmarkError, OSError) as error:
-            self.failures.append(f"{name} failed: {error}")
-        print(f"{name}: {time.monotonic() - start:.1f} s", file=sys.stderr, flush=True)
-
-    def markdown(self) -> str:
-        blocks = [f"{name}:\n\n```\n{text}```" for name, text in self.kernels.items()]
-        if self.rows:
-            head = ["| Figure | Measured | Target | Met | Note |", "|---|---:|---|---|---|"]
-            blocks += [self.device, "\n".join(head + [row.markdown() for row in self.rows])]
-        return "\n\n".join(blocks + self.failures) + "\n"
-
-    def write(self, out: Path) -> None:
-        content = vars(self) | {"rows": [asdict(row) for row in self.rows]}
-        (out / "table.json").write_text(json.dumps(content, indent=2) + "\n")
-        (out / "table.md").write_text(self.markdown())
+PARTS = [*SERVER_PARTS, "groups", "adapters", "gguf", "kernels"]
 
 
 def checkpoint(args: argparse.Namespace, group_size: int) -> Path:
@@ -260,11 +217,14 @@ def make_missing_checkpoints(args: argparse.Namespace, group_sizes: list[int]) -
 
 
 @contextmanager
-def warm_server(args: argparse.Namespace, model: Path, name: str) -> Iterator[Measurements]:
+def warm_server(
+    args: argparse.Namespace, model: Path, name: str, *more_flags: str
+) -> Iterator[Measurements]:
     scale = QUICK if args.quick else FULL
     flags = [
         "--no-speculation",
         f"--served-model-name={model.resolve().name}",
+        *more_flags,
         *shlex.split(args.extra),
     ]
     with serve(args.build / "nibble", model, flags, args.out / f"{name}.log") as server:
@@ -272,23 +232,53 @@ def warm_server(args: argparse.Namespace, model: Path, name: str) -> Iterator[Me
         yield Measurements(server, scale)
 
 
+def measure_adapters(args: argparse.Namespace, model: Path, plain: Measurements) -> Iterator[Row]:
+    """Against the figures that `plain`, a server without slots, has already given."""
+    names = [f"adapter-{seed}" for seed in range(NUM_ADAPTERS)]
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, name in enumerate(names):
+            write_adapter(Path(folder, name), model, ADAPTER_RANK, seed)
+        modules = [f"{name}={Path(folder, name)}" for name in names]
+        with warm_server(args, model, "server-adapters", "--lora-modules", *modules) as served:
+            served.server.bench("load", model=names, input_len=8, output_len=2, num_prompts=8)
+            for streams in plain.scale.sampled_streams:
+                among, used = streams_text(streams), names[:streams]
+                unused = served.steady_point("unused-adapters", streams)
+                yield plain.cost(f"Adapters loaded and unused, {among}", unused, None)
+                point = served.steady_point("adapters", streams, model=used)
+                figure = f"Adapters of rank {ADAPTER_RANK}, {len(used)} over {among}"
+                yield plain.cost(figure, point, 20 if streams == 64 else None)
+            base_ms = served.prefill_ms("prefill-unused-adapters")
+            adapted_ms = served.prefill_ms("prefill-adapter", model=names[0])
+    note = f"{adapted_ms:.1f} against {base_ms:.1f} ms"
+    yield Row("Prefill with an adapter, % slower", 100 * (adapted_ms / base_ms - 1), note=note)
+
+
 def measure_serving(args: argparse.Namespace, table: Table) -> None:
     # Groups of 32 are a second checkpoint, which a model of the user's own does not have.
     groups = "groups" in args.only and not args.model
     if not args.model:
         make_missing_checkpoints(args, [128, 32] if groups else [128])
-    with warm_server(args, args.model or checkpoint(args, 128), "server") as main:
+    model = args.model or checkpoint(args, 128)
+    with warm_server(args, model, "server") as main:
         table.device = main.server.device
         for name, measure in SERVER_PARTS.items():
             if name in args.only:
                 with table.part(name):
                     table.rows += measure(main)
-        if not groups:
-            return
-        main.greedy(1)
-    with table.part("groups"), warm_server(args, checkpoint(args, 32), "server-32") as fine:
-        point = fine.steady_point("groups-of-32", 1)
-        table.rows.append(main.cost("Groups of 32, 1 stream", point, 12))
+        # The other servers are compared with this one, which must first give up the GPU's memory.
+        if groups:
+            main.greedy(1)
+        if "adapters" in args.only:
+            for streams in main.scale.sampled_streams:
+                main.greedy(streams)
+    if groups:
+        with table.part("groups"), warm_server(args, checkpoint(args, 32), "server-32") as fine:
+            point = fine.steady_point("groups-of-32", 1)
+            table.rows.append(main.cost("Groups of 32, 1 stream", point, 12))
+    if "adapters" in args.only:
+        with table.part("adapters"):
+            table.rows += measure_adapters(args, model, main)
 
 
 def measure_gguf(args: argparse.Namespace, table: Table) -> None:

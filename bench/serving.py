@@ -82,13 +82,17 @@ class Server:
         return int(self.metric("time_to_first_token_seconds_count"))
 
     def bench_command(self, name: str, **flags: object) -> list[str]:
-        """Keywords are flags. The figures go to NAME.json."""
+        """Keywords are flags, which a list repeats. The figures go to NAME.json."""
         defaults = {
             "url": f"http://{self.address}",
             "json": self.out / f"{name}.json",
             "max_seconds": PATIENCE_SECONDS,
         }
-        words = [f"--{key.replace('_', '-')}={value}" for key, value in (defaults | flags).items()]
+        words = [
+            f"--{key.replace('_', '-')}={value}"
+            for key, values in (defaults | flags).items()
+            for value in (values if isinstance(values, list) else [values])
+        ]
         return [str(self.binary), "bench", *words]
 
     def points(self, name: str) -> list[Point]:

@@ -121,6 +121,14 @@ def test_the_h100_script_makes_its_table(model_dir, tmp_path):
     assert [row["figure"].split()[0] for row in rows] == ["Time", "Weights,", "Prefill", "Longest"]
 
 
+def test_a_made_up_adapter_is_served(start_server, model_dir, bench, tmp_path):
+    script = REPOSITORY / "bench" / "make_adapter.py"
+    assert run(sys.executable, script, model_dir, tmp_path / "adapter", "--rank=2").returncode == 0
+    server = start_server(f"--lora-modules=made-up={tmp_path / 'adapter'}")
+    flags = ("--input-len=4", "--output-len=2", "--num-prompts=2", f"--url={server.url}")
+    assert column(bench(*flags, "--model=made-up", f"--model={MODEL_NAME}"), "completed") == [(2,)]
+
+
 def events(*chunks):
     return "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
 
