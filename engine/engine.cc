@@ -19,12 +19,6 @@ namespace {
 using EngineClock = std::chrono::steady_clock;
 using Slice = std::function<bool(Backend&, double)>;
 
-// A call of RunInSlices, whose caller keeps the function alive until `done` is set.
-struct SlicedTask {
-  const Slice* slice;
-  std::promise<void> done;
-};
-
 SchedulerConfig MakeSchedulerConfig(BackendInfo info, const std::vector<int>& cache_windows,
                                     const EngineOptions& options) {
   // Any request within the context can then run, if need be alone.
@@ -127,6 +121,12 @@ class Engine::Loop {
   int64_t max_requests() const { return max_requests_; }
 
  private:
+  // A call of RunInSlices, whose caller keeps the function alive until `done` is set.
+  struct SlicedTask {
+    const Slice* slice;
+    std::promise<void> done;
+  };
+
   // The time that an engine was idle is no stall. The caller holds the lock.
   void NoteNewWork() {
     if (num_requests_ == 0 && tasks_.empty()) stats_.last_progress = EngineClock::now();
