@@ -21,7 +21,7 @@ services:
     volumes:
       - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
     healthcheck:
-      test: [CMD, wget, --quiet, --output-document=/dev/null, "http://127.0.0.1:8000/ready"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/ready"]
       interval: 5s
       start_period: 1m
     depends_on:

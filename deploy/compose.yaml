@@ -40,7 +40,7 @@ services:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
     healthcheck:
-      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:9090/-/ready"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
       interval: 5s
       start_period: 1m
     restart: unless-stopped
@@ -58,7 +58,7 @@ services:
     volumes:
       - ./grafana:/etc/grafana/provisioning:ro
     healthcheck:
-      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:3000/api/health"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
       interval: 5s
       start_period: 2m
     depends_on:
