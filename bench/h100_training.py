@@ -1,7 +1,7 @@
 """Measures fine-tuning on an H100, idle and while streams decode, beside transformers with PEFT.
 
 A job of rank 16 on every linear layer trains the made-up 8B checkpoint on batches of sequences of
-1,024 tokens. Rates are those that a client sees in the job's `trained_tokens`.
+1,024 tokens. Rates are those that a client sees in the job's events.
 """
 
 import argparse
@@ -71,13 +71,15 @@ class Job:
         """The time at which so many more steps have ended, and the tokens trained by then."""
         goal = None
         while True:
+            events = call(self.server, f"{self.path}/events?limit=4")["data"]
+            steps = [event["data"] for event in events if event["type"] == "metrics"]
+            latest = steps[0] if steps else {"step": 0}
+            goal = goal or latest["step"] + count
+            if latest["step"] >= goal:
+                return time.monotonic(), latest["trained_tokens"]
             job = call(self.server, self.path)
             if job["status"] not in ("validating_files", "queued", "running"):
                 raise BenchmarkError(f"the job has {job['status']}: {job['error']}")
-            step = (job["progress"] or {}).get("step") or 0
-            goal = goal or step + count
-            if step >= goal:
-                return time.monotonic(), job["trained_tokens"]
             time.sleep(0.003)
 
     def rate(self, steps: int) -> float:
