@@ -114,8 +114,9 @@ def while_decoding(server: Server, job: Job, steps: int) -> Iterator[str]:
         raise BenchmarkError("the streams ended before the measurement did")
     yield f"| Training while {STREAMS} streams decode, tokens/s | {rate:,.0f} |"
     yield f"| Those streams, tokens/s | {point['decode']['tokens_per_second']:,.0f} |"
-    yield f"| Their p99 inter-token time, ms | {point['inter_token_ms']['p99']:.1f} |"
-    yield f"| Their longest gap, ms | {point['decode']['longest_gap_ms']:.1f} |"
+    p99 = point["inter_token_ms"]["p99"]
+    yield f"| Their p99 inter-token time, from the first token on, ms | {p99:.1f} |"
+    yield f"| Their longest gap once all decode, ms | {point['decode']['longest_gap_ms']:.1f} |"
 
 
 def measure_nibble(args: argparse.Namespace) -> Iterator[str]:
@@ -128,7 +129,7 @@ def measure_nibble(args: argparse.Namespace) -> Iterator[str]:
             file = upload_examples(server)
             with training(server, file) as job:
                 yield f"| Training, tokens/s | {job.rate(args.steps):,.0f} |"
-                yield from while_decoding(server, job, args.steps)
+                yield from while_decoding(server, job, 3 * args.steps)
             with training(server, file, optimizer="qpola") as job:
                 yield f"| Training with QPOLA, tokens/s | {job.rate(args.steps):,.0f} |"
             with training(server, file, recompute=True) as job:

@@ -1,4 +1,7 @@
 #include <gtest/gtest.h>
+#include <sched.h>
+
+#include <thread>
 
 #include "engine/backend/cpu/host_limits.h"
 #include "engine/backend/cpu/sizing.h"
@@ -40,6 +43,26 @@ TEST(HostLimits, FollowAVersion1Container) {
   root.Write("sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 5000\n");
   EXPECT_EQ(cpu::UsableThreads(root.path()), 1);
   EXPECT_EQ(cpu::AvailableMemoryBytes(root.path()), 65000);
+}
+
+TEST(HostLimits, FindControllersThatAreListedInAnotherOrder) {
+  const TemporaryFolder root;
+  root.Write("proc/self/cgroup", "3:cpuacct,cpu:/\n");
+  root.Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "100000\n");
+  std::filesystem::create_directory_symlink("cpu,cpuacct", root.path() / "sys/fs/cgroup/cpu");
+  EXPECT_EQ(cpu::UsableThreads(root.path()), 1);
+}
+
+TEST(HostLimits, FollowTheAffinityMask) {
+  const TemporaryFolder root;
+  std::thread([&root] {
+    cpu_set_t mask;
+    CPU_ZERO(&mask);
+    CPU_SET(sched_getcpu(), &mask);
+    ASSERT_EQ(sched_setaffinity(0, sizeof(mask), &mask), 0);
+    EXPECT_EQ(cpu::UsableThreads(root.path()), 1);
+  }).join();
 }
 
 TEST(CpuKernels, AreChosenByName) {

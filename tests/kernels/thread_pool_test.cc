@@ -1,9 +1,12 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
+#include <fstream>
 #include <latch>
 #include <stdexcept>
+#include <string>
 
 #include "tests/support/random.h"
 
@@ -38,6 +41,30 @@ TEST(ThreadPool, WakesAllItsThreads) {
       together.arrive_and_wait();
     });
     EXPECT_EQ(threads, 0b1111);
+  }
+}
+
+bool IsAsleep(pid_t thread) {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), status);
+  return status.find(") S ") != std::string::npos;
+}
+
+// A thread that spins, or yields in a loop, is never asleep.
+TEST(ThreadPool, SleepsWhenThereIsNoWork) {
+  cpu::ThreadPool pool(3);
+  std::latch together(3);
+  std::vector<pid_t> threads(3);
+  pool.ForEach(3, [&](int /*index*/, int thread) {
+    threads[thread] = gettid();
+    together.arrive_and_wait();
+  });
+  std::erase(threads, gettid());
+  ASSERT_EQ(threads.size(), 2U);
+  for (const pid_t thread : threads) {
+    for (int tries = 0; tries < 60000 && !IsAsleep(thread); ++tries)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_TRUE(IsAsleep(thread));
   }
 }
 

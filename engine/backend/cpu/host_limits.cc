@@ -42,7 +42,11 @@ std::vector<fs::path> ControlGroups(const fs::path& root, const std::string& con
     const bool is_listed =
         (',' + controllers + ',').find(',' + controller + ',') != std::string::npos;
     if (!is_listed && !controllers.empty()) continue;
-    folders.push_back(root / "sys/fs/cgroup" / controllers);
+    // Some kernels list controllers in another order than their mount's name, to which each links.
+    const fs::path mounts = root / "sys/fs/cgroup";
+    std::error_code ignored;
+    folders.push_back(mounts /
+                      (fs::exists(mounts / controllers, ignored) ? controllers : controller));
     for (const fs::path& part : fs::path(group).relative_path()) {
       folders.push_back(folders.back() / part);
     }
