@@ -42,8 +42,7 @@ TrainerOptions SizeTrainer(const TrainingTask& task, int vocab_size) {
   return {.optimizer = task.hyperparameters.optimizer,
           .max_length = max_length,
           .max_rows = static_cast<int>(max_rows),
-          .recompute = task.recompute,
-          .float_activations = true};
+          .recompute = task.recompute};
 }
 
 class TrainingRun {

@@ -14,8 +14,8 @@
 namespace nibble::parity {
 namespace {
 
-constexpr double kExactError = 1e-3;       // Of the loss and of each gradient, with floats.
-constexpr double kRoundedCosine = 0.99;    // Of each gradient, with 8-bit or 16-bit activations.
+constexpr double kExactError = 1e-3;       // Of the loss and of each gradient, on the CPU.
+constexpr double kRoundedCosine = 0.99;    // Of each gradient, with a GPU's 16-bit activations.
 constexpr double kRoundedNormError = 0.1;  // A cosine would not see a wrong scale.
 constexpr double kAllAtOnce = 1e6;         // Seconds.
 
@@ -66,7 +66,6 @@ class TrainerParity : public testing::TestWithParam<AdaptedCase> {
   void Start(const TrainerOptions& options, const TrainerState& state) {
     trainer_.reset();
     trainer_ = backend_->MakeTrainer(state, options);
-    exact_ = options.float_activations;
     ASSERT_GE(trainer_->max_rows(), std::ssize(WholePass(0).tokens));
   }
 
@@ -94,7 +93,8 @@ class TrainerParity : public testing::TestWithParam<AdaptedCase> {
       want.loss += model_->sequences[number].result.loss;
       want.num_correct += model_->sequences[number].result.num_correct;
     }
-    EXPECT_NEAR(got.loss, want.loss, want.loss * (exact_ ? kExactError : 1 - kRoundedCosine));
+    EXPECT_NEAR(got.loss, want.loss,
+                want.loss * (target().is_cpu() ? kExactError : 1 - kRoundedCosine));
     EXPECT_EQ(got.num_correct, want.num_correct);
   }
 
@@ -112,8 +112,8 @@ class TrainerParity : public testing::TestWithParam<AdaptedCase> {
       const double ratio = our_norm / (scale * their_norm);
       const double error = std::sqrt(std::abs(1 + ratio * ratio - 2 * ratio * cosine));
       const bool is_close =
-          exact_ ? error < kExactError
-                 : cosine > kRoundedCosine && std::abs(ratio - 1) < kRoundedNormError;
+          target().is_cpu() ? error < kExactError
+                            : cosine > kRoundedCosine && std::abs(ratio - 1) < kRoundedNormError;
       EXPECT_TRUE(is_close) << place.name << ": cosine " << cosine << ", ratio of norms " << ratio
                             << ", relative error " << error;
       least_cosine = std::min(least_cosine, cosine);
@@ -128,25 +128,19 @@ class TrainerParity : public testing::TestWithParam<AdaptedCase> {
   std::unique_ptr<AdaptedModel> model_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Trainer> trainer_;
-  bool exact_ = false;
   int num_slices_ = 0;
 };
 
 TEST_P(TrainerParity, LossAndGradientsMatchPeft) {
-  for (const bool exact : {true, false}) {
-    if (exact && !target().is_cpu()) continue;
-    for (const bool recompute : {false, true}) {
-      const std::string mode =
-          std::string(exact ? "floats" : "rounded") + (recompute ? ", recomputed" : "");
-      SCOPED_TRACE(mode);
-      TrainerOptions options = Options();
-      options.recompute = recompute;
-      options.float_activations = exact;
-      ASSERT_NO_FATAL_FAILURE(Start(options));
-      EXPECT_EQ(trainer_->recomputes(), recompute);
-      ExpectResult(RunPass(WholePass(0.01F)), all_);
-      ExpectGradients(trainer_->ReadGradients(), 0.01, mode.c_str());
-    }
+  for (const bool recompute : {false, true}) {
+    const char* mode = recompute ? "recomputed" : "kept";
+    SCOPED_TRACE(mode);
+    TrainerOptions options = Options();
+    options.recompute = recompute;
+    ASSERT_NO_FATAL_FAILURE(Start(options));
+    EXPECT_EQ(trainer_->recomputes(), recompute);
+    ExpectResult(RunPass(WholePass(0.01F)), all_);
+    ExpectGradients(trainer_->ReadGradients(), 0.01, mode);
   }
 }
 
@@ -213,9 +207,7 @@ TEST_P(TrainerContract, SlicingChangesNothing) {
 }
 
 TEST_P(TrainerContract, PassesAddUpAndForwardOnesAddNothing) {
-  TrainerOptions options = Options();
-  options.float_activations = target().is_cpu();
-  Start(options);
+  Start(Options());
   trainer_->Begin(WholePass(0));  // Dropped by the next.
   trainer_->Advance(0);
   ExpectResult(RunPass(PassOf({2, 0}, 0)), {2, 0});
