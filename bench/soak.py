@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from serving import PATIENCE_SECONDS, BenchmarkError, Server, serve
+from tiny_model import write_tiny_model
 
 CONTEXT = 256
 TOKEN_IDS = range(200)  # Every model has these.
@@ -303,7 +304,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("--build", type=Path, default=repository / "build", help="the folder that has nibble")
-    add("--model", type=Path, default=repository / "tests/e2e/quantized_v1", help="a tiny one")
+    add("--model", type=Path, help="by default, a tiny random one")
     add("--out", type=Path, help="keep the server's log in this folder")
     add("--requests", type=int, default=20000)
     add("--max-num-seqs", type=int, default=64, help="as many again may queue")
@@ -318,8 +319,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         log = (args.out or Path(scratch)) / "soak.log"
         log.parent.mkdir(parents=True, exist_ok=True)
+        model = args.model or write_tiny_model(Path(scratch) / "model", args.seed)
         try:
-            with serve(args.build / "nibble", args.model, flags + more_flags, log) as server:
+            with serve(args.build / "nibble", model, flags + more_flags, log) as server:
                 sys.exit(0 if soak(server, log, args) else 1)
         except (BenchmarkError, OSError) as error:
             sys.exit(f"soak: {error}")

@@ -1,5 +1,6 @@
 """Who gets in, and how: keys on every route and RPC, files of keys, and TLS."""
 
+import contextlib
 import json
 import re
 import ssl
@@ -36,7 +37,9 @@ def denial(server, method, path, headers):
 def rpc_code(channel, method, key):
     call = channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")
     reply = call(b"", metadata=list(bearer(key).items()), timeout=PATIENCE_SECONDS)
-    return reply.code() if reply.exception() else Code.OK
+    with contextlib.suppress(grpc.RpcError):
+        list(reply)
+    return reply.code()
 
 
 # By the key that is sent: what an ordinary route gives, and what an admin's does.
@@ -44,11 +47,11 @@ def rpc_code(channel, method, key):
     ("flags", "expected"),
     [
         ([], {"": (None, None), "wrong": (None, None)}),
-        (["--api-key=user"], {"": (401, 401), "wrong": (401, 401), "user": (None, None)}),
+        (["--api-key=member"], {"": (401, 401), "wrong": (401, 401), "member": (None, None)}),
         (["--admin-key=boss"], {"": (None, 401), "wrong": (None, 401), "boss": (None, None)}),
         (
-            ["--api-key=user", "--api-key=guest", "--admin-key=boss"],
-            {"": (401, 401), "bos": (401, 401), "user": (None, 403), "guest": (None, 403)}
+            ["--api-key=member", "--api-key=guest", "--admin-key=boss"],
+            {"": (401, 401), "bos": (401, 401), "member": (None, 403), "guest": (None, 403)}
             | {"boss": (None, None)},
         ),
     ],
@@ -73,12 +76,12 @@ def test_every_route_and_rpc(start_tiny, flags, expected):
             for method in RPCS:
                 allowed = [Code.UNAUTHENTICATED] if ordinary else [Code.OK, Code.INVALID_ARGUMENT]
                 assert rpc_code(channel, method, key) in allowed, (key, method.name)
-    assert not re.search(r"\b(user|guest|boss|wrong)\b", server.log())
+    assert not re.search(r"\b(member|guest|boss|wrong)\b", server.log())
 
 
 def test_a_key_is_checked_before_the_request_is_read(start_tiny, tmp_path):
     server = start_tiny(
-        "--api-key=user", "--admin-key=boss", "--enable-fine-tuning", f"--state-dir={tmp_path}"
+        "--api-key=member", "--admin-key=boss", "--enable-fine-tuning", f"--state-dir={tmp_path}"
     )
 
     def status_of_head(path, key, size):
@@ -88,7 +91,7 @@ def test_a_key_is_checked_before_the_request_is_read(start_tiny, tmp_path):
             return int(connection.recv(1024).split()[1])
 
     large = 100 << 20
-    assert [status_of_head("/v1/files", key, large) for key in ("x", "user")] == [401, 403]
+    assert [status_of_head("/v1/files", key, large) for key in ("x", "member")] == [401, 403]
     assert status_of_head("/v1/files", "boss", large) == 100
     assert status_of_head("/v1/files", "boss", 3 * large) == 413
     assert status_of_head("/v1/completions", "boss", large) == 413
@@ -160,14 +163,14 @@ def pems(tmp_path_factory):
 @pytest.fixture
 def secure(start_tiny, pems):
     files = [f"--ssl-certfile={pems / 'chain.pem'}", f"--ssl-keyfile={pems / 'own.key'}"]
-    return start_tiny(*files, "--api-key=user", ca_file=pems / "root.pem")
+    return start_tiny(*files, "--api-key=member", ca_file=pems / "root.pem")
 
 
 def test_tls_over_http(secure):
     assert secure.url.startswith("https://")
     options = {"model": "tiny", "prompt": "a", "temperature": 0, "n": 8, "logprobs": 20}
     options |= {"max_tokens": 100, "extra_body": {"ignore_eos": True, "padding": "x" * 300_000}}
-    with secure.client("user") as client:
+    with secure.client("member") as client:
         plain = client.completions.create(**options).choices[7].text
         chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
         assert "".join(chunk.text for chunk in chunks if chunk.index == 7) == plain
@@ -184,7 +187,7 @@ def test_tls_over_http(secure):
 def test_a_client_that_leaves_is_noticed_through_tls(secure):
     body = {"prompt": ["a"] * 8, "n": 128, "ignore_eos": True}
     connection = secure.connect()
-    connection.request("POST", "/v1/completions", json.dumps(body), bearer("user"))
+    connection.request("POST", "/v1/completions", json.dumps(body), bearer("member"))
     wait_until(lambda: secure.metric("num_requests_running") > 0, "it runs")
     connection.close()
     secure.wait_until_idle()
@@ -198,23 +201,23 @@ def test_tls_over_grpc(secure, pems):
     ) as channel:
         request = pb.GenerateRequest(text="a", max_tokens=3, ignore_eos=True)
         stub = pb_grpc.InferenceStub(channel)
-        reply = stub.Generate(request, metadata=list(bearer("user").items()))
+        reply = stub.Generate(request, metadata=list(bearer("member").items()))
         assert reply.usage.completion_tokens == 3
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
     with connect(secure) as plain:
-        assert rpc_code(plain, RPCS[0], "user") == Code.UNAVAILABLE
+        assert rpc_code(plain, RPCS[0], "member") == Code.UNAVAILABLE
 
 
 def test_our_clients_trust_only_whom_they_are_told_to(secure, pems):
-    load = ["bench", "--input-len=4", "--output-len=4", "--num-prompts=2"]
+    load = ["bench", "--chat", "--input-len=4", "--output-len=4", "--num-prompts=2"]
     grpc_flag = f"--grpc={secure.grpc_address}"
     commands = [[*load, f"--url={secure.url}"], [*load, grpc_flag]]
     for command in [*commands, ["chat", grpc_flag, "--max-tokens=2"]]:
         for trust, status in [(f"--ca-file={pems / 'root.pem'}", 0), ("--tls", 1)] + [
             (f"--ca-file={pems / 'stranger.pem'}", 1)
         ]:
-            result = nibble(*command, "--api-key=user", trust, stdin="Hello\n")
+            result = nibble(*command, "--api-key=member", trust, stdin="Hello\n")
             assert result.returncode == status, result.stderr
     assert "https://" in error_of(nibble(*load, "--tls", f"--url=http://{secure.http_address}"), 2)
 

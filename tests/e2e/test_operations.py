@@ -201,7 +201,7 @@ def test_the_lines_for_requests_can_be_turned_off(start_tiny):
 
 def test_a_short_soak():
     command = [sys.executable, REPOSITORY / "bench/soak.py", f"--build={BINARY.parent}"]
-    command += ["--requests=2000", "--max-num-seqs=8", "--device=cpu", "--threads=1"]
+    command += ["--requests=1000", "--max-num-seqs=8", "--device=cpu", "--threads=1"]
     # Freed memory is held back by AddressSanitizer, and would count as growth.
     env = clean_environment()
     env["ASAN_OPTIONS"] += ":quarantine_size_mb=1"

@@ -232,7 +232,9 @@ TEST(Load, AReaderThatFallsBehindFailsInBoundedMemory) {
   RigOptions options;
   options.service.max_unread_tokens = 10;
   Rig rig(options);
+  rig.gate.Allow(0);  // Or it could end before the service holds the means to cancel it.
   const auto generation = rig.service.Generate(Endless());
+  rig.gate.Open();
   rig.WaitUntilIdle();
   const Progress progress = ReadToEnd(*generation);
   EXPECT_EQ(progress.deltas.size(), 10);
