@@ -8,6 +8,7 @@ namespace nibble {
 
 void AddServeCommand(CLI::App& program);
 void AddChatCommand(CLI::App& program);
+void AddTuneCommand(CLI::App& program);
 void AddDownloadCommand(CLI::App& program);
 void AddInspectCommand(CLI::App& program);
 void AddQuantizeCommand(CLI::App& program);

@@ -46,6 +46,7 @@ int RunProgram(int argc, char** argv) {
   program.require_subcommand(0, 1);
   nibble::AddServeCommand(program);
   nibble::AddChatCommand(program);
+  nibble::AddTuneCommand(program);
   nibble::AddDownloadCommand(program);
   nibble::AddInspectCommand(program);
   nibble::AddQuantizeCommand(program);

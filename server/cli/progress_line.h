@@ -34,13 +34,13 @@ class ProgressLine {
     std::cerr << (on_terminal_ ? "\r\x1b[K" : "") + line + (line_open_ ? "" : "\n");
   }
 
- private:
-  using Clock = std::chrono::steady_clock;
-
   static std::string FormatTime(double seconds) {
     return seconds < 100 ? fmt::format("{:.0f} s", seconds)
                          : fmt::format("{:.0f} min", seconds / 60);
   }
+
+ private:
+  using Clock = std::chrono::steady_clock;
 
   const std::string activity_;
   const Clock::time_point start_ = Clock::now();
