@@ -8,6 +8,7 @@ import shutil
 import pytest
 from harness import MODEL_ALIAS, MODEL_NAME, PATIENCE_SECONDS, Server
 from playwright.sync_api import expect, sync_playwright
+from tuning import conversations, serve_tuner, start_job, upload
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 # The browser reaches nothing but the tests' servers.
@@ -38,7 +39,7 @@ def visit(browser):
     with contextlib.ExitStack() as stack:
         yield open_page
     # The browser also reports the refusals that the page shows.
-    assert [text for text in complaints if not re.search("status of 40[01]", text)] == []
+    assert [text for text in complaints if not re.search("status of 40[013]", text)] == []
 
 
 def send(page, text):
@@ -133,3 +134,21 @@ def test_a_key_is_asked_for_and_a_refusal_is_shown(visit, start_server):
     send(page, "word " * 50)
     expect(last_reply(page)).to_contain_text("prompt is too long")
     expect(page.get_by_label("Message", exact=True)).to_have_value("word " * 50)
+
+
+def test_a_jobs_loss_is_plotted_and_its_model_is_offered(visit, tmp_path):
+    with serve_tuner(tmp_path, "--admin-key=admin") as server:
+        page = visit(server)
+        client = server.client("admin")
+        validation = upload(client, conversations(2)).id
+        settings = {"n_epochs": 3, "batch_size": 2}
+        start_job(client, conversations(8), settings, validation_file=validation)
+        expect(page.locator("#tuning")).to_be_hidden()
+        page.get_by_label("API key").fill("admin")
+        expect(page.locator("#job-status")).to_have_text("succeeded · step 12 of 12")
+        name = client.fine_tuning.jobs.list().data[0].fine_tuned_model
+        expect(page.locator("#job-note")).to_have_text(name)
+        expect(page.locator(f'#model option[value="{name}"]')).to_have_count(1)
+        lines = page.locator("#job-plots .line").all()
+        assert [len(line.get_attribute("d").split()) for line in lines] == [12, 4]
+        page.close()

@@ -24,6 +24,16 @@ export async function listModels(key) {
   return data.map((model) => model.id);
 }
 
+export async function listJobs(key) {
+  return (await (await call("v1/fine_tuning/jobs", key)).json()).data;
+}
+
+// A page of a job's events, from the one that follows `after`, or from the first.
+export async function listEvents(job, after, key) {
+  const query = new URLSearchParams({ order: "asc", limit: 5000, ...(after && { after }) });
+  return (await call(`v1/fine_tuning/jobs/${job}/events?${query}`, key)).json();
+}
+
 export async function readMetrics() {
   return (await call("metrics", "", { signal: AbortSignal.timeout(5000) })).text();
 }

@@ -2,7 +2,12 @@
 import { startChat } from "./chat.js";
 import { startMonitor } from "./monitor.js";
 import { loadModels, startSettings } from "./settings.js";
+import { startTuning } from "./tuning.js";
 
 startSettings();
 startChat();
-startMonitor(loadModels);
+const retryTuning = startTuning(loadModels);
+startMonitor(() => {
+  loadModels();
+  retryTuning();
+});
