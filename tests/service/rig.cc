@@ -7,8 +7,6 @@
 #include <sstream>
 #include <thread>
 
-#include "engine/text/tokenizer/byte_alphabet.h"
-#include "engine/text/tokenizer/spec.h"
 #include "kernels/reference/sampling.h"
 #include "tests/support/paths.h"
 
@@ -63,21 +61,6 @@ class ScriptedBackend final : public Backend {
   std::vector<std::vector<float>> logits_;
   std::vector<SampleResult> results_;
 };
-
-Tokenizer MakeByteTokenizer() {
-  TokenizerSpec spec{
-      .added_tokens = {{kBosToken, "<s>", true}, {kEosToken, "</s>", true}},
-      .bpe = {.tokens = std::vector<std::string>(256), .byte_level = true},
-      .leading_ids = {kBosToken},
-      .decoder = {.byte_level = true},
-      .bos_id = kBosToken,
-      .eos_id = kEosToken,
-  };
-  for (int byte = 0; byte < 256; ++byte) {
-    AppendByteLevelSpelling(std::string(1, static_cast<char>(byte)), spec.bpe.tokens[byte]);
-  }
-  return Tokenizer(std::move(spec));
-}
 
 ChatTemplate MakeToyTemplate() {
   const TemporaryFolder folder;

@@ -11,11 +11,10 @@
 #include "engine/text/chat/chat_template.h"
 #include "engine/text/tokenizer/tokenizer.h"
 #include "server/service/service.h"
+#include "tests/support/byte_tokenizer.h"
 
 namespace nibble::test {
 
-constexpr int32_t kBosToken = 256;    // <s>
-constexpr int32_t kEosToken = 257;    // </s>
 constexpr int32_t kPaddingRow = 258;  // The model has it, and the tokenizer does not.
 constexpr int kRigVocab = 259;
 constexpr char kPoisonByte = '\a';        // The logits after it are NaN.
