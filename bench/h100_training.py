@@ -137,7 +137,7 @@ def measure_nibble(args: argparse.Namespace) -> Iterator[str]:
 
 
 def run_script(args: argparse.Namespace, name: str, *words: object) -> str:
-    log = args.out / f"{name}.log"
+    log = Path(args.out, f"{name}.log")
     command = [sys.executable, str(Path(__file__).with_name(name)), *map(str, words)]
     with running(command, log) as process:
         finish(process, log)

@@ -21,7 +21,7 @@ def make_model(folder: Path, rank: int) -> Any:
     settings = json.loads((folder / "config.json").read_text())
     settings.pop("quantization_config", None)
     with torch.device("cuda"):
-        base = AutoModelForCausalLM.from_config(
+        base = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             AutoConfig.for_model(**settings), dtype=torch.bfloat16, attn_implementation="sdpa"
         )
     lora = LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -65,7 +65,9 @@ void DeviceAdapters::Load(int slot, const Adapter& adapter) {
       LoadTarget(slot, adapter, targets_[i], entries[i]);
   };
   std::vector<std::future<void>> helpers(num_threads_ - 1);
-  for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, work);
+  // Where no thread can be started, this one does it all.
+  for (std::future<void>& helper : helpers)
+    helper = std::async(std::launch::async | std::launch::deferred, work);
   work();
   for (std::future<void>& helper : helpers) helper.get();
   Check(cudaEventRecord(staging_free_.get(), queue_.stream), "recording an event");
