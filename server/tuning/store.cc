@@ -138,7 +138,7 @@ Store::Store(const std::filesystem::path& root, int64_t max_bytes)
   folder_.Sweep(Shelf::kUploads, SelectIds(database_, "files WHERE NOT deleted"));
   folder_.Sweep(Shelf::kModels, SelectIds(database_, "checkpoints WHERE NOT deleted"));
   folder_.Sweep(Shelf::kTrainers, SelectIds(database_, std::string("jobs WHERE ") + kUnfinished));
-  CountTotals();
+  totals_ = CountTotals();
 }
 
 StoreTotals Store::totals() const {
@@ -146,7 +146,7 @@ StoreTotals Store::totals() const {
   return totals_;
 }
 
-void Store::CountTotals() {
+StoreTotals Store::CountTotals() {
   StoreTotals totals;
   for (Rows rows = database_.Query("SELECT status, count(*) FROM jobs GROUP BY status");
        rows.Next();) {
@@ -162,8 +162,7 @@ void Store::CountTotals() {
   for (const std::string& id : SelectIds(database_, std::string("jobs WHERE ") + kUnfinished)) {
     totals.bytes += folder_.SizeOf(Shelf::kTrainers, id);
   }
-  const std::lock_guard lock(totals_mutex_);
-  totals_ = totals;
+  return totals;
 }
 
 void Store::RequireRoom(int64_t bytes, const std::string& what) const {
@@ -177,8 +176,14 @@ void Store::RequireRoom(int64_t bytes, const std::string& what) const {
 
 void Store::Transact(const std::function<void()>& change) {
   const std::lock_guard lock(mutex_);
-  database_.Transact(change);
-  CountTotals();
+  StoreTotals totals;
+  // Nothing may fail after the commit: callers remove the files of a transaction that threw.
+  database_.Transact([&] {
+    change();
+    totals = CountTotals();
+  });
+  const std::lock_guard totals_lock(totals_mutex_);
+  totals_ = totals;
 }
 
 JobRecord Store::ChangeJob(const std::string& id, const std::function<void(JobRecord&)>& change) {

@@ -64,7 +64,7 @@ class Store {
  private:
   void WriteJob(const JobRecord& job);
   void ReadJobLists(JobRecord& job);
-  void CountTotals();
+  StoreTotals CountTotals();
 
   const StateFolder folder_;
   const int64_t max_bytes_;
