@@ -131,7 +131,7 @@ void TrainJob(const Workshop& workshop, const JobRecord& queued, const std::stop
   if (TotalSteps(chosen, data.training) != job.total_steps) {
     throw Error(ErrorKind::kInvalidArgument,
                 "training_file gives other examples than when it was validated, since the chat "
-                "template or the tokenizer has changed; create the job again",
+                "template or the tokenizer has changed",
                 "training_file");
   }
   if (job.step == 0) RequireRoomToTrain(workshop, chosen);

@@ -24,6 +24,19 @@ JobFailure FailureOf(const std::exception& exception) {
   return {field.empty() ? "invalid_request" : "invalid_" + field, error->what(), field};
 }
 
+// Why a running job is to be paused, and not failed or run again.
+std::optional<std::string> WhyPause(const Workshop& workshop, const std::string& job,
+                                    const std::optional<JobFailure>& failure) {
+  // The server is about to end. If this job was the cause, it must not end the next one too.
+  if (const auto fault = workshop.model.engine.stats().failure) {
+    return "the engine failed: " + *fault;
+  }
+  // Saved work is given up only if it diverged. Memory, a disk or a template can be put right.
+  const bool is_saved = workshop.store.folder().SizeOf(Shelf::kTrainers, job) > 0;
+  if (failure && is_saved && failure->field != "learning_rate") return failure->message;
+  return std::nullopt;
+}
+
 }  // namespace
 
 Lane::Lane(const Workshop& workshop, JobStatus status, Work work, Lane* next)
@@ -101,12 +114,12 @@ void Lane::Attempt(const JobRecord& job, const std::stop_token& stop) {
 
 void Lane::Conclude(const std::string& id, const std::optional<JobFailure>& failure) {
   Store& store = workshop_.store;
-  const std::optional<std::string> fault = workshop_.model.engine.stats().failure;
+  const std::optional<std::string> obstacle = WhyPause(workshop_, id, failure);
   const JobRecord concluded = store.ChangeJob(id, [&](JobRecord& job) {
-    if (fault && job.status == JobStatus::kRunning) {
-      // The server is about to end. If this job was the cause, it must not end the next one too.
+    if (obstacle && job.status == JobStatus::kRunning) {
       job.status = JobStatus::kPaused;
-      store.AddMessage(id, "The job is paused, since the engine failed: " + *fault, "warn");
+      store.AddMessage(id, "The job is paused, and can be resumed: " + *obstacle, "warn");
+      spdlog::warn("{} is paused; its events say why", id);
     } else if (failure && !IsFinished(job.status)) {
       job.status = JobStatus::kFailed;
       job.failure = *failure;

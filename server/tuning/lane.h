@@ -15,7 +15,8 @@ namespace nibble::tuning {
 
 class Lane {
  public:
-  // It moves the job on to another status, unless it is stopped. What it throws fails the job.
+  // It moves the job on to another status, unless it is stopped. What it throws fails the job,
+  // or pauses one that has saved work to lose.
   using Work = void (*)(const Workshop& workshop, const JobRecord& job,
                         const std::stop_token& stop);
 

@@ -65,7 +65,7 @@ struct JobRecord {
   int step = 0;         // The last that has its metrics event.
   int total_steps = 0;  // 0 until it is validated.
   int64_t trained_tokens = 0;
-  int interruptions = 0;  // How often the server has died under it since it last made a step.
+  int interruptions = 0;  // How often the server has died under it since its last new step.
   std::optional<int64_t> estimated_finish;
   std::optional<int64_t> finished_at;
   JobFailure failure;

@@ -29,8 +29,8 @@ void RecoverJob(const Workshop& workshop, bool was_at_work, JobRecord& job) {
   } else if (job.interruptions >= kMaxInterruptions) {
     job.status = JobStatus::kPaused;
     WarnOfJob(store, job,
-              fmt::format("The job is paused: the server has ended {} times before it made a step. "
-                          "Resume it to try again",
+              fmt::format("The job is paused: the server has ended {} times without getting it any "
+                          "further. Resume it to try again",
                           job.interruptions));
   }
 }

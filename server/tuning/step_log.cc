@@ -48,7 +48,6 @@ StepLog::StepLog(const Workshop& workshop, const JobRecord& job)
     : workshop_(workshop),
       job_(job.id),
       recorded_before_(job.step),
-      was_interrupted_(job.interruptions > 0),
       last_{.trained_tokens = job.trained_tokens} {}
 
 void StepLog::Add(const StepReport& report) {
@@ -59,9 +58,7 @@ void StepLog::Add(const StepReport& report) {
   workshop_.metrics.ObserveStep(tokens, report.training.loss);
   last_ = report;
   last_time_ = now;
-  if (++num_steps_run_ == 1 && was_interrupted_) {
-    workshop_.store.ChangeJob(job_, [](JobRecord& job) { job.interruptions = 0; });
-  }
+  ++num_steps_run_;
   if (report.step <= recorded_before_) return;
   pending_.push_back(MetricsEvent(report, static_cast<double>(tokens) / seconds));
   if (now >= next_flush_) Flush();
@@ -75,6 +72,7 @@ void StepLog::Flush() {
     for (const EventRecord& event : pending_) workshop_.store.AddEvent(job_, event);
     job.step = last_.step;
     job.trained_tokens = last_.trained_tokens;
+    job.interruptions = 0;
     job.estimated_finish =
         std::time(nullptr) + std::chrono::ceil<std::chrono::seconds>(time_left).count();
   });

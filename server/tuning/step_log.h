@@ -28,7 +28,6 @@ class StepLog {
   const Workshop& workshop_;
   const std::string job_;
   const int recorded_before_;  // The last step that an earlier run has written.
-  const bool was_interrupted_;
   StepReport last_;
   int num_steps_run_ = 0;
   const Clock::time_point start_ = Clock::now();

@@ -70,6 +70,16 @@ def old_state(tmp_path):
     return shutil.copytree(VERSION_1 / "state", tmp_path / "state")
 
 
+def run_sql(state, statement):
+    with contextlib.closing(sqlite3.connect(state / "nibble.db")) as database, database:
+        return database.execute(statement).fetchall()
+
+
+def as_after_a_crash(state, interruptions=0):
+    change = f"status = 'running', interruptions = {interruptions}"
+    run_sql(state, f"UPDATE jobs SET {change} WHERE status = 'paused'")
+
+
 def keep_uploading(client, acknowledged):
     with contextlib.suppress(openai.APIConnectionError):
         for number in itertools.count(len(acknowledged)):
@@ -121,8 +131,7 @@ def test_a_stop_saves_the_job_where_it_is(tmp_path):
         client = server.client()
         job = wait_for_step(client, start_endless_job(client), 2)
         assert server.stop() == 0
-    with contextlib.closing(sqlite3.connect(tmp_path / "nibble.db")) as database:
-        status, saved = database.execute("SELECT status, step FROM jobs").fetchone()
+    ((status, saved),) = run_sql(tmp_path, "SELECT status, step FROM jobs")
     assert status == "queued"
 
     with serve_tuner(tmp_path) as server:
@@ -167,8 +176,7 @@ def test_leftovers_are_swept_and_other_files_are_not(old_state):
 
 
 def test_other_weights_serve_none_of_it_and_lose_none(old_state, tmp_path):
-    with contextlib.closing(sqlite3.connect(old_state / "nibble.db")) as database, database:
-        database.execute("UPDATE jobs SET status = 'running' WHERE status = 'paused'")
+    as_after_a_crash(old_state)
     with serve_tuner(old_state, model=write_tiny_model(tmp_path / "other")) as server:
         client = server.client()
         waiting, done = client.fine_tuning.jobs.list()
@@ -186,21 +194,30 @@ def test_other_weights_serve_none_of_it_and_lose_none(old_state, tmp_path):
 
 @pytest.mark.parametrize(
     ("interruptions", "flag", "reason"),
-    [(9, "--max-lora-rank=16", "ended 10 times"), (0, "--max-lora-rank=1", "--max-lora-rank 2")],
+    [(9, "--max-lora-rank=16", "ended 10 times"), (0, "--max-lora-rank=1", "--max-lora-rank 2"), (0, "--training-memory=10kB", "reserved"),],
 )
 def test_a_job_that_cannot_go_on_is_paused(old_state, interruptions, flag, reason):
-    with contextlib.closing(sqlite3.connect(old_state / "nibble.db")) as database, database:
-        change = "UPDATE jobs SET status = 'running', interruptions = ? WHERE status = 'paused'"
-        database.execute(change, [interruptions])
+    as_after_a_crash(old_state, interruptions)
+    saved = contents(old_state / "trainers")
     with serve_tuner(old_state, flag) as server:
         job, _ = server.client().fine_tuning.jobs.list()
-        assert job.status == "paused"
+        wait_for_status(server.client(), job, "paused")
         assert reason in events_of_job(server.client(), job)[-1].message
+    assert contents(old_state / "trainers") == saved
+
+
+@pytest.mark.parametrize(("recorded", "left"), [("step", 0), ("total_steps", 9)])
+def test_only_a_new_step_clears_the_count_of_deaths(old_state, recorded, left):
+    as_after_a_crash(old_state, interruptions=8)
+    run_sql(old_state, f"UPDATE jobs SET step = {recorded}")
+    with serve_tuner(old_state) as server:
+        client = server.client()
+        wait_for_status(client, client.fine_tuning.jobs.list().data[0], "succeeded")
+    assert run_sql(old_state, "SELECT max(interruptions) FROM jobs") == [(left,)]
 
 
 def test_a_later_format_is_refused_untouched(old_state):
-    with contextlib.closing(sqlite3.connect(old_state / "nibble.db")) as database:
-        database.execute("PRAGMA user_version = 1000")
+    run_sql(old_state, "PRAGMA user_version = 1000")
     (old_state / f"files/file-{SOME_ID}").write_text("Known to that format alone.")
     before = contents(old_state)
     assert "format 1000" in refusal_to_start(old_state)
@@ -260,3 +277,13 @@ def test_a_disk_that_takes_no_more_fails_clearly(tmp_path):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
         wait_for_status(client, start_job(client, conversations(2), settings), "succeeded")
         wait_until(lambda: not names(tmp_path / "trainers"), "the trainers' files are gone")
+
+        jobs = client.fine_tuning.jobs
+        settings = {"lora_rank": 16, "n_epochs": 100, "batch_size": 1, "checkpoint_steps": 2}
+        job = wait_for_step(client, start_job(client, conversations(100), settings), 3)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (190_000, unlimited))
+        job = wait_for_status(client, job, "paused")
+        assert "File too large" in events_of_job(client, job)[-1].message
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        jobs.resume(job.id)
+        wait_for_step(client, job, job.progress["step"] + 3)
