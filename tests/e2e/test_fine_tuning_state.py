@@ -194,7 +194,11 @@ def test_other_weights_serve_none_of_it_and_lose_none(old_state, tmp_path):
 
 @pytest.mark.parametrize(
     ("interruptions", "flag", "reason"),
-    [(9, "--max-lora-rank=16", "ended 10 times"), (0, "--max-lora-rank=1", "--max-lora-rank 2"), (0, "--training-memory=10kB", "reserved"),],
+    [
+        (9, "--max-lora-rank=16", "ended 10 times"),
+        (0, "--max-lora-rank=1", "--max-lora-rank 2"),
+        (0, "--training-memory=10kB", "reserved"),
+    ],
 )
 def test_a_job_that_cannot_go_on_is_paused(old_state, interruptions, flag, reason):
     as_after_a_crash(old_state, interruptions)
@@ -261,7 +265,7 @@ def test_the_storage_limit(tmp_path):
 
 
 def test_a_disk_that_takes_no_more_fails_clearly(tmp_path):
-    with serve_tuner(tmp_path) as server:
+    with serve_tuner(tmp_path, "--max-lora-rank=128") as server:
         client = server.client()
         _, unlimited = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (150_000, unlimited))
@@ -279,9 +283,9 @@ def test_a_disk_that_takes_no_more_fails_clearly(tmp_path):
         wait_until(lambda: not names(tmp_path / "trainers"), "the trainers' files are gone")
 
         jobs = client.fine_tuning.jobs
-        settings = {"lora_rank": 16, "n_epochs": 100, "batch_size": 1, "checkpoint_steps": 2}
+        settings = {"lora_rank": 128, "n_epochs": 100, "batch_size": 1, "checkpoint_steps": 2}
         job = wait_for_step(client, start_job(client, conversations(100), settings), 3)
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (190_000, unlimited))
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1_500_000, unlimited))
         job = wait_for_status(client, job, "paused")
         assert "File too large" in events_of_job(client, job)[-1].message
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
