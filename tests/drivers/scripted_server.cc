@@ -132,7 +132,7 @@ void ServeScript(const std::filesystem::path& folder, bool is_impatient) {
   const HttpServer http(service, {.port = 0});
   std::fprintf(stderr, "HTTP on http://127.0.0.1:%d, gRPC on 127.0.0.1:%d\n", http.port(),
                grpc.port());
-  ServeUntilStopped(service, engine, {.grace = std::chrono::seconds(60)});
+  ServeUntilStopped(service, engine, /*tuner=*/nullptr, {.grace = std::chrono::seconds(60)});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""`nibble tune` and the SDK's example, against a server with a tiny model that trains in moments."""
+"""`nibble tune` and the SDK's example, against a server with a tiny model that trains at once."""
 
 import json
 import os

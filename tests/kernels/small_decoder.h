@@ -152,9 +152,9 @@ inline void StoreInActOrder(Program& program, int num_orders) {
 // The sites take the ranks in turn.
 inline Adapter RandomAdapter(const Program& program, const std::vector<int>& ranks) {
   const std::vector<LoraSite> sites = LoraSites(program);
-  std::vector<LoraPair> pairs;
+  std::vector<LoraPair> pairs(sites.size());
   for (size_t i = 0; i < sites.size(); ++i) {
-    pairs.push_back({.rank = ranks[i % ranks.size()], .scale = i % 2 == 0 ? 0.5F : 1.5F});
+    pairs[i] = {.rank = ranks[i % ranks.size()], .scale = i % 2 == 0 ? 0.5F : 1.5F};
   }
   Adapter adapter = LayOutAdapter(sites, std::move(pairs));
   adapter.values = Random(ranks[0]).Normals(adapter.values.size(), 0.1F);

@@ -86,7 +86,7 @@ asio::awaitable<void> Connection::Run() {
 
 void Connection::Close() {
   error_code ignored;
-  socket_.tcp().close(ignored);
+  std::ignore = socket_.tcp().close(ignored);
 }
 
 asio::awaitable<std::optional<Response>> Connection::Read(Request& request) {

@@ -99,7 +99,7 @@ asio::awaitable<void> Socket::Pause(Attempt attempt, Deadline deadline) {
   timer_.expires_at(deadline);
   timer_.async_wait([weak = std::weak_ptr(tcp_)](boost::system::error_code error) {
     const auto tcp = weak.lock();
-    if (tcp && !error) tcp->close(error);
+    if (tcp && !error) std::ignore = tcp->close(error);
   });
   co_await tcp_->async_wait(attempt.wait, asio::use_awaitable);
   timer_.cancel();
