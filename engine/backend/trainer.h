@@ -24,8 +24,6 @@ struct TrainerOptions {
   int max_rows = 0;    // The most that a pass would have use for; at least max_length.
   // Keep only each layer's input, and run the layer again on the way back, even if there is room.
   bool recompute = false;
-  // On the CPU, multiply floats, not activations rounded to 8 bits. Slower, and exact.
-  bool float_activations = false;
 };
 
 // Whole sequences, end to end. Each starts at position 0 and sees no other.

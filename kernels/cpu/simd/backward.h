@@ -56,7 +56,8 @@ inline void SoftmaxColumns(const KeysSeen& seen, float scale, int num_keys, floa
     F32 largest = Splat(-kInfinity);
     for (int key = 0; key < num_keys; ++key) {
       const F32 scores = Load(at(key)) * (scale * kLog2E);
-      const F32 masked = (begins <= key) & (ends > key) ? scores : Splat(-kInfinity);
+      const I32 is_seen = (begins <= key) & (ends > key);
+      const F32 masked = is_seen ? scores : Splat(-kInfinity);
       largest = Max(masked, largest);
       Store(masked, at(key));
     }

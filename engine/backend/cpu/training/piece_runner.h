@@ -1,7 +1,7 @@
 // Runs the pieces of a pass, forward and backward. It owns the activations and their gradients.
 //
-// Unlike serving, it multiplies floats. Rounding to 8 bits in either direction is enough to turn
-// the gradients of some of a real model's tensors by 20 degrees.
+// Unlike serving, it multiplies floats. Rounding to 8 bits, in either direction alone, left the
+// gradients of some of SmolLM2-360M's tensors at a cosine of 0.95 or less to the true ones.
 //
 // On the way back a value's gradient is that of the buffer which last stood for it. A step adds to
 // the gradients of what it read, and clears that of what it wrote.
