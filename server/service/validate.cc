@@ -10,6 +10,8 @@
 namespace nibble {
 namespace {
 
+// Each choice has its own copy, of about 50 bytes an entry.
+constexpr size_t kMaxBiasesPerRequest = size_t{1} << 22;
 constexpr double kUnbounded = std::numeric_limits<double>::max();
 
 std::string NumberText(double value) {
@@ -51,6 +53,8 @@ void ValidateSampling(const GenerateRequest& request, int vocab_size) {
   RequireRange("presence_penalty", request.presence_penalty, -2, 2);
   RequireRange("frequency_penalty", request.frequency_penalty, -2, 2);
   RequireRange("repetition_penalty", request.repetition_penalty.value_or(1), 0.01, 100);
+  RequireAtMost("logit_bias", request.logit_bias.size() * request.prompts.size() * request.n,
+                kMaxBiasesPerRequest, "entries, counted once for each choice");
   for (const auto& [token, bias] : request.logit_bias) {
     ValidateTokens({&token, 1}, vocab_size, "logit_bias");
     RequireRange("logit_bias", bias, -100, 100);

@@ -66,8 +66,8 @@ def test_a_grpc_key_is_checked_before_the_request_is_read(start_tiny):
         assert call.code() == Code.UNAUTHENTICATED
 
 
-def test_a_grpc_request_that_is_broken_or_too_large_is_refused(impatient):
-    with connect(impatient) as channel:
+def test_a_grpc_request_that_is_broken_or_too_large_is_refused(scripted):
+    with connect(scripted) as channel:
         call = channel.unary_unary("/nibble.v1.Inference/Tokenize")
         assert call.future(b"\xff\xff").code() == Code.INVALID_ARGUMENT
         huge = pb.TokenizeRequest(text="a" * (32 << 20)).SerializeToString()

@@ -199,6 +199,15 @@ def test_the_lines_for_requests_can_be_turned_off(start_tiny):
     assert "request_id" not in server.log()
 
 
+def test_a_remembered_refusal_of_a_pattern_names_each_requests_own_field(start_tiny):
+    server = start_tiny()
+    ways = [{"guided_regex": "(a"}, {"structured_outputs": {"regex": "(a"}}] * 2
+    replies = [server.request("/v1/completions", {"prompt": "a"} | way) for way in ways]
+    errors = [json.loads(reply.text)["error"] for reply in replies]
+    assert errors[:2] == errors[2:]
+    assert [error["param"].split(".")[0] for error in errors[:2]] == [*ways[0], *ways[1]]
+
+
 def test_a_short_soak():
     command = [sys.executable, REPOSITORY / "bench/soak.py", f"--build={BINARY.parent}"]
     command += ["--requests=1000", "--max-num-seqs=8", "--device=cpu", "--threads=1"]

@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "server/service/validate.h"
 #include "server/service/worker_pool.h"
 #include "tests/service/rig.h"
 
@@ -64,6 +65,14 @@ TEST(Validation, NamesTheFieldAtFault) {
     EXPECT_THAT(error.what(), HasSubstr(field));
   }
   EXPECT_EQ(rig.engine.stats().counters.steps, 0);
+}
+
+TEST(Validation, BiasesCountOnceForEachChoice) {
+  GenerateRequest request{.prompts = std::vector<Prompt>(8, TokenPrompt{1}), .n = 128};
+  for (int32_t token = 0; token < 4096; ++token) request.logit_bias[token] = 1;
+  EXPECT_NO_THROW(ValidateOptions(request, 5000));
+  request.logit_bias[4096] = 1;
+  EXPECT_EQ(ErrorOf([&] { ValidateOptions(request, 5000); }).field(), "logit_bias");
 }
 
 TEST(Validation, RefusesALongPromptAndCutsALongReply) {
