@@ -76,12 +76,16 @@ std::string ReadRole(const RowValue& value) {
   constexpr std::pair<std::string_view, const char*> kRoles[] = {
       {"system", "system"}, {"developer", "system"},    {"user", "user"},
       {"human", "user"},    {"assistant", "assistant"}, {"gpt", "assistant"},
-      {"tool", "tool"},     {"observation", "tool"},    {"function_call", "assistant"}};
-  const std::string name = value.Text();
+      {"tool", "tool"},     {"observation", "tool"},    {"function_call", "function_call"}};
+  std::string name = value.Text();
+  for (char& letter : name) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
   for (const auto& [spelling, role] : kRoles) {
     if (name == spelling) return role;
   }
-  value.Refuse("must be system, developer, user, assistant or tool, or ShareGPT's human or gpt");
+  value.Refuse("must be system, developer, user, assistant or tool, or ShareGPT's human or gpt" +
+               (name.size() <= 32 ? ", not " + value.json().dump() : ""));
 }
 
 // Parts are joined by line ends, as in a request.
@@ -134,11 +138,11 @@ void SetIfGiven(ordered_json& message, const char* key, const RowValue& value) {
 
 ordered_json ReadMessage(const RowValue& given, bool may_be_learned) {
   if (const RowValue old = given["function_call"]) old.Refuse("is not supported: use `tool_calls`");
-  const RowValue role = given.AnyOf({"role", "from"});
+  const std::string role = ReadRole(given.AnyOf({"role", "from"}));
   const RowValue content = given.AnyOf({"content", "value"});
-  ordered_json message = {{"role", ReadRole(role)}};
-  const bool is_assistant = message["role"] == "assistant";
-  const bool content_is_calls = role.Text() == "function_call";
+  const bool content_is_calls = role == "function_call";
+  const bool is_assistant = content_is_calls || role == "assistant";
+  ordered_json message = {{"role", is_assistant ? "assistant" : role}};
   ordered_json calls = ReadCalls(content_is_calls ? content : given["tool_calls"]);
   if (!calls.empty() && !is_assistant) given["tool_calls"].Refuse("is for the assistant alone");
 

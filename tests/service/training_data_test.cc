@@ -73,7 +73,7 @@ TEST_F(TrainingData, EveryFormOfAFileGivesTheSameExamples) {
       a + "\r" + b,
       "[" + a + "," + b + "]",
       "[\n  " + a + ",\n  " + b + "\n]\n",
-      R"({"conversations": [{"from": "human", "value": "a{"}, {"from": "gpt", "value": "b\"}\\"}]}
+      R"({"conversations": [{"from": "Human", "value": "a{"}, {"from": "GPT", "value": "b\"}\\"}]}
          {"prompt": "é", "completion": "d", "id": 7})",
       R"({"instruction": "a{", "input": "", "output": "b\"}\\"}
          {"prompt": [{"role": "user", "content": [{"type": "text", "text": "é"}]}],
@@ -170,7 +170,9 @@ TEST_F(TrainingData, ABrokenLineIsNamed) {
       {R"({"prompt": "a", "completion": 4})", "`completion` must be a string"},
       {R"({"messages": "a"})", "`messages` must be an array"},
       {with("1"), "`messages[0]` must be an object"},
-      {with(R"({"role": "bot", "content": "a"})"), "`messages[0].role` must be system"},
+      {with(R"({"role": "bot", "content": "a"})"),
+       "`messages[0].role` must be system, developer, user, assistant or tool, or ShareGPT's human "
+       "or gpt, not \"bot\""},
       {with(R"({"role": "user", "text": "a"})"), "`messages[0].content` is missing"},
       {with(R"({"role": "user", "content": [{"type": "image_url"}]})"),
        "`messages[0].content[0].type` must be \"text\""},
