@@ -35,10 +35,17 @@ class RowTally {
   std::string lines_;
 };
 
+void RequireAtMost(int64_t count, int64_t limit, const char* things) {
+  if (count <= limit) return;
+  throw Error(ErrorKind::kInvalidArgument, "the file has more than " + std::to_string(limit) + " " +
+                                               things + " by here; use a part of it");
+}
+
 class DatasetBuilder {
  public:
-  explicit DatasetBuilder(const std::string& max_length)
-      : cut_("cut short at " + max_length),
+  DatasetBuilder(const std::string& max_length, int64_t max_sequences)
+      : max_sequences_(max_sequences),
+        cut_("cut short at " + max_length),
         crowded_out_("left out, as the prompt alone fills " + max_length),
         unanswered_("left out, for want of an assistant's reply with weight 1") {}
 
@@ -54,11 +61,9 @@ class DatasetBuilder {
       dataset_.num_learned_tokens +=
           std::count(sequence.learned.begin(), sequence.learned.end(), true);
     }
-    if (dataset_.num_tokens > kMaxTrainingTokens) {
-      throw Error(ErrorKind::kInvalidArgument, "the file has more than " +
-                                                   std::to_string(kMaxTrainingTokens) +
-                                                   " tokens by here; use a part of it");
-    }
+    num_sequences_ += std::ssize(example.sequences);
+    RequireAtMost(dataset_.num_tokens, kMaxTrainingTokens, "tokens");
+    RequireAtMost(num_sequences_, max_sequences_, "sequences");
     dataset_.examples.push_back(std::move(example.sequences));
   }
 
@@ -76,6 +81,8 @@ class DatasetBuilder {
  private:
   Dataset dataset_;
   size_t num_rows_ = 0;
+  int64_t num_sequences_ = 0;
+  int64_t max_sequences_;
   RowTally cut_;
   RowTally crowded_out_;
   RowTally unanswered_;
@@ -87,7 +94,8 @@ Dataset LoadDataset(const std::filesystem::path& file, const DatasetFormat& form
                     const std::stop_token& stop) {
   const std::string text = ReadUserText(file, "the file", kMaxTrainingFileBytes);
   const training::ExampleEncoder encoder(format);
-  DatasetBuilder builder("max_length, " + std::to_string(format.max_length) + " tokens");
+  DatasetBuilder builder("max_length, " + std::to_string(format.max_length) + " tokens",
+                         format.max_sequences);
   training::JsonRows rows(text);
   try {
     for (nlohmann::ordered_json row; !stop.stop_requested() && rows.Next(row);) {

@@ -15,6 +15,8 @@ class Tokenizer;
 constexpr int64_t kMaxTrainingFileBytes = int64_t{512} << 20;
 constexpr int kDefaultMaxLength = 2048;
 constexpr int64_t kMaxTrainingTokens = int64_t{1} << 28;
+// Each costs some 200 bytes beside its tokens.
+constexpr int64_t kMaxTrainingSequences = 2'000'000;
 
 // It ends with a token that is learned, and its first is not.
 struct TrainingSequence {
@@ -42,6 +44,7 @@ struct DatasetFormat {
   const ChatTemplate& chat_template;
   std::vector<int32_t> end_tokens;
   int max_length = 0;  // In tokens. A longer conversation loses its end.
+  int64_t max_sequences = kMaxTrainingSequences;
 };
 
 // Throws Error(kInvalidArgument), naming the line, if a row is broken or the template refuses it,

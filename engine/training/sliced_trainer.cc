@@ -1,5 +1,6 @@
 #include "engine/training/sliced_trainer.h"
 
+#include <new>
 #include <utility>
 
 namespace nibble::training {
@@ -31,7 +32,7 @@ std::optional<PassResult> SlicedTrainer::Run(std::vector<TrainingPass> passes,
   PassResult sum;
   size_t num_done = 0;
   bool has_begun = false;
-  engine_.RunInSlices([&](Backend&, double seconds) {
+  InSlices([&](Backend&, double seconds) {
     if (num_done == passes.size() || stop.stop_requested()) return true;
     if (!std::exchange(has_begun, true)) trainer_->Begin(std::move(passes[num_done]));
     if (!trainer_->Advance(seconds)) return false;
@@ -56,9 +57,20 @@ void SlicedTrainer::Update(const OptimizerStep& step) {
 }
 
 void SlicedTrainer::InOneSlice(const std::function<void(Backend&)>& work) {
-  engine_.RunInSlices([&work](Backend& backend, double /*seconds*/) {
+  InSlices([&work](Backend& backend, double /*seconds*/) {
     work(backend);
     return true;
+  });
+}
+
+// The engine takes any exception but Error for a fault of its own, and ends.
+void SlicedTrainer::InSlices(const std::function<bool(Backend&, double)>& slice) {
+  engine_.RunInSlices([&slice](Backend& backend, double seconds) {
+    try {
+      return slice(backend, seconds);
+    } catch (const std::bad_alloc&) {
+      throw Error(ErrorKind::kInternal, "the host has no memory left for training");
+    }
   });
 }
 

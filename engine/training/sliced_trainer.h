@@ -33,6 +33,7 @@ class SlicedTrainer {
 
  private:
   void InOneSlice(const std::function<void(Backend&)>& work);
+  void InSlices(const std::function<bool(Backend&, double)>& slice);
 
   Engine& engine_;
   std::unique_ptr<Trainer> trainer_;

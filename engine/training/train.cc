@@ -161,14 +161,16 @@ class TrainingRun {
     return {.loss = sum.loss / count, .accuracy = sum.num_correct / count};
   }
 
-  // Norms keep the loss of a ruined model finite, so its size is watched too.
+  // Norms keep the loss of a ruined model finite. Where their sums overflow, all logits are zero.
   void WatchLoss() {
-    if (progress_.step == 1) progress_.first_loss = progress_.score.loss;
-    const bool is_astray =
-        progress_.score.loss > 1.5 * std::max(progress_.first_loss, guessing_loss_);
+    constexpr double kRounding = 1e-4;
+    const double loss = progress_.score.loss;
+    if (progress_.step == 1) progress_.first_loss = loss;
+    const bool is_astray = std::abs(loss - guessing_loss_) < kRounding ||
+                           loss > std::max(1.5 * progress_.first_loss, guessing_loss_);
     progress_.steps_astray = is_astray ? progress_.steps_astray + 1 : 0;
     if (progress_.steps_astray >= std::clamp(num_steps_ / 4, 2, 10)) {
-      Diverge("the loss stays far above that of guessing");
+      Diverge("the model now does no better than guessing");
     }
   }
 

@@ -58,7 +58,7 @@ struct TrainingTask {
 // Returns the trained adapter, or nothing if `stop` came first, which it heeds within a slice. The
 // engine must outlive the call, and runs one at a time. Throws Error: kInvalidArgument if training
 // diverges or does not fit, kUnavailable if the engine ends, kInternal if the checkpoint cannot be
-// read or written.
+// read or written or the host's memory runs out.
 std::optional<Adapter> Train(Engine& engine, const TrainingTask& task,
                              const std::stop_token& stop = {});
 

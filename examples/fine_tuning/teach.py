@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,11 @@ from openai.types.fine_tuning import FineTuningJob
 
 MAX_ANSWER_TOKENS = 6
 CHAT_PERIOD_SECONDS = 20
+BRIEF = {"role": "system", "content": "Be brief."}
 QUESTIONS = ["What is the capital of France?", "Name a planet.", "What is 2 + 2?"]
+
+# The SDK marks the fine-tuning API as deprecated, which does not concern this server.
+warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 
 url = os.environ.get("NIBBLE_URL", "http://127.0.0.1:8000")
 key = os.environ.get("NIBBLE_ADMIN_KEY") or os.environ.get("NIBBLE_API_KEY") or "none"
@@ -60,7 +65,7 @@ def follow(job: FineTuningJob) -> FineTuningJob:
         if (start := time.monotonic()) >= next_chat:
             print(client.fine_tuning.jobs.list_events(job.id, limit=1).data[0].message)
             question = next(questions)
-            answer = ask(job.model, [{"role": "user", "content": question}], 10)
+            answer = ask(job.model, [BRIEF, {"role": "user", "content": question}], 10)
             print(f"  {question} -> {answer!r} in {time.monotonic() - start:.1f} s")
             next_chat = start + CHAT_PERIOD_SECONDS
         time.sleep(0.5)

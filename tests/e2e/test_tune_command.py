@@ -112,6 +112,12 @@ def test_failures_are_explained(tuner, data, tmp_path):
     assert len(files.list().data) == num_files + 1  # A job that is refused leaves no file.
 
 
+@pytest.mark.parametrize("rate", [100, 1e6, 1e12])
+def test_a_rate_that_ruins_the_model_fails_the_job(tuner, data, rate):
+    status, _, err = tune(tuner, data, "--epochs=3", "--seed=1", f"--learning-rate={rate}")
+    assert status == 1 and "the job failed: training diverged" in err, err
+
+
 def test_the_example_runs(tuner, tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-B", REPOSITORY / "examples/fine_tuning/teach.py", tmp_path],

@@ -271,6 +271,13 @@ TEST_F(TrainingLoop, ARunThatDivergesOrDoesNotFitFailsAlone) {
   log_ = {};
   log_.bend_loss = [this](double loss) { return log_.updates.empty() ? loss : 30; };
   EXPECT_EQ(Failure().field(), "learning_rate");
+  log_ = {};
+  log_.bend_loss = [this](double loss) {
+    return log_.updates.empty() ? loss : std::log(kFakeVocab);
+  };
+  EXPECT_EQ(Failure().field(), "learning_rate");
+  log_ = {.on_slice = [] { throw std::bad_alloc(); }};
+  EXPECT_STREQ(Failure().what(), "the host has no memory left for training");
   log_ = {.gradient_norm = INFINITY};
   EXPECT_EQ(Failure().field(), "learning_rate");
   EXPECT_TRUE(log_.updates.empty());

@@ -202,6 +202,16 @@ TEST_F(TrainingData, AFileThatIsEmptyOrCutOffIsRefused) {
             "the file is not UTF-8 text at line 2; save it as UTF-8");
 }
 
+TEST_F(TrainingData, TooManySequencesAreRefused) {
+  const auto path = folder_.Write("data", Row("a", "b") + "\n" + Row("c", "d"));
+  const auto load = [&](int64_t limit) {
+    return LoadDataset(path, {rig_.tokenizer, template_, {kEosToken}, 99, limit});
+  };
+  EXPECT_EQ(load(2).examples.size(), 2U);
+  EXPECT_STREQ(ErrorOf([&] { load(1); }).what(),
+               "line 2: the file has more than 1 sequences by here; use a part of it");
+}
+
 TEST_F(TrainingData, ReadingStopsWhenTold) {
   std::stop_source stop;
   stop.request_stop();
