@@ -25,6 +25,9 @@ if(NIBBLE_SANITIZE STREQUAL "thread")
 elseif(NIBBLE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+  # The same checks as calls, which compile faster.
+  add_compile_options(
+    $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 endif()
 if(NIBBLE_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)

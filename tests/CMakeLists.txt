@@ -46,3 +46,9 @@ add_executable(dataset_driver drivers/dataset_driver.cc)
 target_link_libraries(dataset_driver PRIVATE engine_adapters)
 add_executable(fuzz_replay fuzz/replay.cc fuzz/targets.cc)
 target_link_libraries(fuzz_replay PRIVATE tests_layer server_http)
+
+# These spend their time in the libraries, and optimizing them would double their compilation.
+foreach(program chat_tests checkpoint_tests engine_tests fuzz_replay load_tests parity_tests
+    service_tests)
+  target_compile_options(${program} PRIVATE -O0)
+endforeach()
