@@ -5,8 +5,9 @@ import json
 import re
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -76,6 +77,14 @@ class Server:
 
     def num_descriptors(self) -> int:
         return len(list(Path(f"/proc/{self.process_id}/fd").iterdir()))
+
+    def open_files(self) -> Counter[str]:
+        """What its descriptors stand for."""
+        files: Counter[str] = Counter()
+        for descriptor in Path(f"/proc/{self.process_id}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                files[str(descriptor.readlink())] += 1
+        return files
 
     def num_first_tokens(self) -> int:
         """How many requests have had their first token so far."""

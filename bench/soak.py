@@ -263,7 +263,8 @@ def check_flatness(samples: list[Sample], most_descriptors: int) -> dict[str, bo
 
 def soak(server: Server, log: Path, args: argparse.Namespace) -> bool:
     num_clients = OVERLOAD * 2 * args.max_num_seqs
-    idle_descriptors = server.num_descriptors()
+    idle_files = server.open_files()
+    idle_descriptors = idle_files.total()
     crowd = Crowd(server, args.requests, args.seed)
     start = time.monotonic()
     samples = asyncio.run(overload(server, crowd, num_clients))
@@ -292,6 +293,8 @@ def soak(server: Server, log: Path, args: argparse.Namespace) -> bool:
     print(f"KV use reached {peak_kv_usage:.0%}, with {preemptions:.0f} preemptions")
     for claim, holds in checks.items():
         print("ok    " if holds else "FAILED", claim)
+    for file, count in (server.open_files() - idle_files).most_common(5):
+        print(f"still open: {count} of {file}")
     for fault in tally.faults[:5]:
         print(fault)
     return all(checks.values())
@@ -314,7 +317,7 @@ def main() -> None:
         f"--max-model-len={CONTEXT}",
         f"--max-num-seqs={args.max_num_seqs}",
         f"--max-queued-requests={args.max_num_seqs}",
-        f"--kv-cache-tokens={max(CONTEXT, 48 * args.max_num_seqs)}",
+        f"--kv-cache-tokens={max(CONTEXT, 16 * args.max_num_seqs)}",
     ]
     with tempfile.TemporaryDirectory() as scratch:
         log = (args.out or Path(scratch)) / "soak.log"

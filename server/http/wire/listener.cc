@@ -75,6 +75,8 @@ class EventLoop {
   }
 
   asio::io_context context_{1};
+  // Has the context open its descriptors now. At its first connection there may be none left.
+  asio::steady_timer opener_{context_};
   asio::executor_work_guard<asio::io_context::executor_type> work_{context_.get_executor()};
   std::list<Connection> connections_;
   bool stopping_ = false;
