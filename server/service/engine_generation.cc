@@ -23,6 +23,7 @@ EngineGeneration::EngineGeneration(Job job, const Tokenizer& tokenizer, Metrics&
   open_.Add(*channel_);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the log replaces bad UTF-8, and so never throws on it.
 EngineGeneration::~EngineGeneration() {
   channel_->Watch(nullptr);
   channel_->Fail(Error(ErrorKind::kUnavailable, "the client has left"));

@@ -26,7 +26,7 @@ std::string LogQuote(std::string_view text) {
 std::string LogValue(const LogField& field) {
   if (const auto* integer = std::get_if<int64_t>(&field.value)) return std::to_string(*integer);
   if (const auto* real = std::get_if<double>(&field.value)) return fmt::format("{:.1f}", *real);
-  const std::string_view text = *std::get_if<std::string_view>(&field.value);
+  const auto text = std::get<std::string_view>(field.value);
   const bool is_word = !text.empty() && std::all_of(text.begin(), text.end(), [](char c) {
     return c > ' ' && c <= '~' && c != '"' && c != '=' && c != '\\';
   });
