@@ -99,7 +99,7 @@ class Engine::Loop {
     wake_.notify_one();
   }
 
-  std::future<void> Enqueue(const Slice& slice) {
+  std::future<std::optional<Error>> Enqueue(const Slice& slice) {
     const std::lock_guard lock(mutex_);
     if (closed_) throw Error(ErrorKind::kUnavailable, closed_->what());
     NoteNewWork();
@@ -124,7 +124,7 @@ class Engine::Loop {
   // A call of RunInSlices, whose caller keeps the function alive until `done` is set.
   struct SlicedTask {
     const Slice* slice;
-    std::promise<void> done;
+    std::promise<std::optional<Error>> done;
   };
 
   // The time that an engine was idle is no stall. The caller holds the lock.
@@ -145,7 +145,7 @@ class Engine::Loop {
     Deliver();
     // Once closed, no task is added.
     while (!tasks_.empty()) {
-      EndFirstTask(std::make_exception_ptr(Error(ErrorKind::kUnavailable, closed_->what())));
+      EndFirstTask(Error(ErrorKind::kUnavailable, closed_->what()));
     }
   }
 
@@ -173,22 +173,21 @@ class Engine::Loop {
     if (tasks_.empty()) return;
     const Slice& slice = *tasks_.front().slice;
     lock.unlock();
-    std::exception_ptr error;
+    std::optional<Error> error;
     bool finished = true;
     try {
       finished = slice(*backend_, slice_seconds_);
-    } catch (const Error&) {
-      error = std::current_exception();
+    } catch (const Error& thrown) {
+      error = thrown;
     }
     if (finished) return EndFirstTask(std::move(error));
     lock.lock();
     std::rotate(tasks_.begin(), tasks_.begin() + 1, tasks_.end());
   }
 
-  void EndFirstTask(std::exception_ptr error) {
+  void EndFirstTask(std::optional<Error> error) {
     const std::lock_guard lock(mutex_);
-    std::promise<void>& done = tasks_.front().done;
-    error ? done.set_exception(std::move(error)) : done.set_value();
+    tasks_.front().done.set_value(std::move(error));
     tasks_.pop_front();
     stats_.last_progress = EngineClock::now();
   }
@@ -273,7 +272,9 @@ RequestHandle Engine::Submit(Request request, std::shared_ptr<RequestSink> sink)
   return RequestHandle(std::move(cancelled));
 }
 
-void Engine::RunInSlices(const Slice& slice) { loop_->Enqueue(slice).get(); }
+void Engine::RunInSlices(const Slice& slice) {
+  if (const std::optional<Error> error = loop_->Enqueue(slice).get()) throw Error(*error);
+}
 
 EngineStats Engine::stats() const { return loop_->stats(); }
 const BackendInfo& Engine::info() const { return loop_->config().backend; }
