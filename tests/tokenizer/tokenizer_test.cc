@@ -196,6 +196,18 @@ TEST(TokenizerFiles, FaultsAreNamed) {
   }
 }
 
+TEST(TokenizerFiles, AnIdMustBeAnInteger) {
+  const TemporaryFolder folder;
+  for (const std::string id : {"3.3e64", "1.5"}) {
+    folder.Write("tokenizer.json", R"({"decoder": {"type": "Fuse"}, "added_tokens": [{"id": )" +
+                                       id +
+                                       R"(, "content": "x"}],
+        "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}})");
+    EXPECT_THAT([&] { Tokenizer::FromFolder(folder.path()); },
+                ThrowsMessage<Error>(HasSubstr("a token id is not an integer")));
+  }
+}
+
 TEST(TokenizerFiles, DamagedFileLoadsOrIsRefused) {
   const std::string clean = R"({"added_tokens": [{"id": 3, "content": "x", "lstrip": true}],
       "pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a]+|\\s"}, "behavior": "Isolated"},

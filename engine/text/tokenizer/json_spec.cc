@@ -29,6 +29,11 @@ const json& Field(const json& object, const char* name) {
   return found == object.end() ? null : *found;
 }
 
+int32_t TokenIdOf(const json& id) {
+  if (!id.is_number_integer()) throw Error(ErrorKind::kBadModel, "a token id is not an integer");
+  return CheckedTokenId(id.get<int64_t>());
+}
+
 bool Flag(const json& object, const char* name, bool otherwise = false) {
   const json& value = Field(object, name);
   return value.is_null() ? otherwise : value.get<bool>();
@@ -133,7 +138,7 @@ void ReadPostProcessor(const json& step, TokenizerSpec& spec) {
     }
     const std::string name = Text(item.at("SpecialToken"), "id");
     for (const json& id : step.at("special_tokens").at(name).at("ids")) {
-      side->push_back(CheckedTokenId(id.get<int64_t>()));
+      side->push_back(TokenIdOf(id));
     }
   }
   spec.leading_ids.insert(spec.leading_ids.begin(), leading.begin(), leading.end());
@@ -220,7 +225,7 @@ void ReadTokenizerJson(std::string_view text, TokenizerSpec& spec, AddedTokensBy
   }
   spec.decoder = ReadDecoder(Field(root, "decoder"));
   for (const json& entry : Field(root, "added_tokens")) {
-    const AddedToken token = ReadAddedToken(entry, entry.at("id").get<int64_t>());
+    const AddedToken token = ReadAddedToken(entry, TokenIdOf(entry.at("id")));
     added[token.id] = token;
   }
 }
