@@ -54,7 +54,7 @@ class Fleet:
         }
         self.haproxy = stack.enter_context(Daemon("haproxy", "-f", DEPLOY / "haproxy.cfg", env=env))
         self.haproxy.wait_for_log("is UP")
-        self.wait_until_whole()
+        self._wait_until_whole()
 
     def _launch(self, host, delay):
         flags = (f"--host={host}", f"--port={self._port}", f"--grpc-port={self._grpc_port}")
@@ -64,9 +64,9 @@ class Fleet:
     def start(self, host, delay):
         self.replicas[host] = self._launch(host, delay)
         self.replicas[host].wait_for_log("ready in")
-        self.wait_until_whole()
 
-    def wait_until_whole(self):
+    def _wait_until_whole(self):
+        """Only for an idle fleet: under load, every probe goes to the replica with less work."""
         seen = set()
 
         def both_answered():
@@ -159,6 +159,7 @@ def test_a_rolling_restart_loses_no_request(fleet, stopping):
                 fleet.wait_until_busy(host)
                 fleet.replicas[host].stop()
                 fleet.start(host, delay=0)
+                fleet.wait_until_busy(host)  # So HAProxy has taken it back.
         finally:
             stop.set()
     for client in clients:
