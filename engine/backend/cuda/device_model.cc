@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <string>
 
-#include "engine/base/error.h"
+#include "engine/backend/cuda/supported.h"
 #include "kernels/cuda/rows.h"
 
 namespace nibble::cuda {
@@ -25,14 +24,6 @@ std::vector<float> InRotaryOrder(const std::vector<float>& gain, const RotaryTab
 // For an output that is the same in every step.
 auto Always(const LinearOutput& out) {
   return [out](const StepInputs& /*step*/) { return out; };
-}
-
-void CheckWidths(const Program& program) {
-  for (const int width : program.value_widths) {
-    if (width % 8 == 0) continue;
-    throw Error(ErrorKind::kBadModel, "on a GPU, layer widths must be multiples of 8, and " +
-                                          std::to_string(width) + " is not; use --device cpu");
-  }
 }
 
 }  // namespace
@@ -56,10 +47,10 @@ DeviceModel::DeviceModel(const Program& program, const Queue& queue, DType type,
       fp8_cache_(fp8_cache),
       max_rows_(limits.max_step_tokens),
       max_logit_rows_(limits.max_logit_rows) {
-  CheckWidths(program);
+  CheckSupported(program);
   const std::vector<Stage> stages = FuseStages(program);
-  square_sums_ =
-      memory_.Allocate<SquareSum>(stages.size() * max_rows_);  // A stage has at most one norm.
+  // A stage has at most one norm.
+  square_sums_ = memory_.Allocate<SquareSum>(stages.size() * max_rows_);
   linear_workspace_ = {
       memory_.Allocate<float>(size_t{LinearWorkspace::kMaxBlocks} * LinearWorkspace::kSumsPerBlock),
       memory_.Allocate<int>(LinearWorkspace::kMaxBlocks)};
@@ -136,7 +127,6 @@ void DeviceModel::Lower(const EmbedStage& stage) {
 
 void DeviceModel::Lower(const AttentionStage& stage) {
   const AttentionOp& op = *stage.attention;
-  CheckAttentionShape(op.shape);
   const KvCache* cache =
       &caches_.emplace_back(KvCache{nullptr, op.shape.num_kv_heads, op.shape.head_dim, fp8_cache_});
   void* queries = memory_.BufferFor<uint16_t>(
