@@ -3,6 +3,7 @@
 #include <cublas_v2.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -87,10 +88,17 @@ void Blas::Multiply(const Product& product, float* out) const {
   library_->Multiply(product, out, CUDA_R_32F, product.cols, /*adds=*/false);
 }
 
-float Blas::SumOfSquares(const float* values, int count) const {
-  float sum = 0;
-  CheckBlas(library_->dot(library_->handle, count, values, 1, values, 1, &sum), "a sum of squares");
-  return sum;
+float Blas::SumOfSquares(const float* values, size_t count) const {
+  constexpr size_t kMaxPart = size_t{1} << 30;  // cuBLAS counts in an int.
+  float total = 0;
+  for (size_t first = 0; first < count; first += kMaxPart) {
+    const float* part = values + first;
+    const int size = static_cast<int>(std::min(kMaxPart, count - first));
+    float sum = 0;
+    CheckBlas(library_->dot(library_->handle, size, part, 1, part, 1, &sum), "a sum of squares");
+    total += sum;
+  }
+  return total;
 }
 
 }  // namespace nibble::cuda

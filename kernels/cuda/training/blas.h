@@ -36,7 +36,7 @@ class Blas {
   void Multiply(const Product& product, float* out) const;  // Its rows are dense.
 
   // Waits for the stream.
-  float SumOfSquares(const float* values, int count) const;
+  float SumOfSquares(const float* values, size_t count) const;
 
  private:
   struct Library;
