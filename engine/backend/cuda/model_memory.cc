@@ -7,6 +7,7 @@
 namespace nibble::cuda {
 namespace {
 
+// Smaller allocations are many, and do not ask first whether there is room.
 constexpr size_t kLargeBytes = 16 << 20;
 
 void CheckRoom(size_t bytes) {

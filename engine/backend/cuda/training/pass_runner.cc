@@ -10,6 +10,10 @@ namespace {
 // Expanding a weight takes about as long as multiplying it by this many rows.
 constexpr int kRowsPerExpansion = 300;
 
+bool IsAdapted(const Sublayer& sublayer, const std::vector<LoraPair>& pairs) {
+  return BlocksOf(sublayer.opening, pairs).tail > 0 || BlocksOf(sublayer.closing, pairs).tail > 0;
+}
+
 }  // namespace
 
 PassRunner::PassRunner(const PassContext& context, const TrainingPass& pass)
@@ -52,10 +56,7 @@ void PassRunner::PlanPieces() {
   for (int i = 0; i < count; ++i) {
     const Sublayer& sublayer = model_.sublayers[i];
     pieces_.push_back({[this, i] { Forward(i, /*again=*/false); }, WorkOf(sublayer)});
-    if (BlocksOf(sublayer.opening, size_.pairs).tail +
-            BlocksOf(sublayer.closing, size_.pairs).tail >
-        0)
-      first_adapted = std::min(first_adapted, i);
+    if (IsAdapted(sublayer, size_.pairs)) first_adapted = std::min(first_adapted, i);
   }
   pieces_.push_back({[this, count] { NormResidual(count, /*again=*/false); }, 0});
   const double head_size = static_cast<double>(model_.vocab_size) * model_.hidden_size;
