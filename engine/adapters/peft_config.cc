@@ -49,7 +49,7 @@ void RefuseVariants(const JsonNode& json, const nlohmann::ordered_json& document
   }
   // The other ways to start, such as PiSSA, take the adapter's first value out of the base weights.
   const JsonNode start = json["init_lora_weights"];
-  const std::set<std::string> plain = {"gaussian", "eva", "orthogonal", "mica"};
+  const std::set<std::string> plain = {"gaussian", "eva", "orthogonal", "mica", "nora"};
   if (start.is_string() && !plain.contains(start.String())) {
     start.Refuse("is \"" + start.String() +
                  "\", which changes the base model's weights; convert the adapter to plain LoRA");

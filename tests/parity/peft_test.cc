@@ -82,6 +82,7 @@ TEST_F(PeftFolder, ChoosesModulesAndScalesAsPeftDoes) {
   const std::pair<const char*, std::vector<float>> cases[] = {
       {R"("target_modules": "all-linear", "modules_to_save": [], "use_dora": false)", {2, 2, 2, 2}},
       {R"("use_rslora": true, "init_lora_weights": "gaussian")", {root, root, root, root}},
+      {R"("init_lora_weights": "nora")", {2, 2, 2, 2}},
       {R"("target_modules": ["up_proj", "proj", "1.self_attn.q_proj"])", {0, 2, 2, 2}},
       {R"("target_modules": ".*\\.0\\.\\w+\\.q_proj|.*up")", {2, 0, 0, 0}},
       {R"("exclude_modules": ["up_proj"])", {2, 0, 2, 0}},
