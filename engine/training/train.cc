@@ -55,8 +55,7 @@ class TrainingRun {
         num_steps_(steps_per_epoch_ * task.hyperparameters.n_epochs),
         guessing_loss_(std::log(engine.vocab_size())),
         trainer_(engine, state, SizeTrainer(task, engine.vocab_size())),
-        progress_(progress),
-        saved_step_(progress.step) {
+        progress_(progress) {
     if (task.validation == nullptr) return;
     validation_order_ = EpochOrder(static_cast<int>(task.validation->examples.size()),
                                    task.hyperparameters.seed, /*epoch=*/0);
@@ -65,7 +64,7 @@ class TrainingRun {
   std::optional<Adapter> Finish() {
     while (!progress_.reported || progress_.step < num_steps_) {
       if (progress_.reported ? Step() : Report()) continue;
-      if (progress_.step != saved_step_) Save(ReadSoundState());
+      if (has_unsaved_progress_) Save(ReadSoundState());
       return std::nullopt;
     }
     return ReadSoundState().adapter;
@@ -86,6 +85,7 @@ class TrainingRun {
 
     progress_.step = step;
     progress_.reported = false;
+    has_unsaved_progress_ = true;
     progress_.trained_tokens += batch.num_rows;
     progress_.score = Mean(*result, batch.num_labels);
     WatchLoss();
@@ -115,6 +115,7 @@ class TrainingRun {
     }
     if (task_.on_step) task_.on_step(report);
     progress_.reported = true;
+    has_unsaved_progress_ = true;
     if (!ends_epoch && !CheckpointIsDue()) return true;
     const TrainerState state = ReadSoundState();
     if (ends_epoch && task_.on_epoch) task_.on_epoch(report, state.adapter);
@@ -204,7 +205,7 @@ class TrainingRun {
     if (task_.checkpoint_file.empty()) return;
     if (task_.before_checkpoint) task_.before_checkpoint();
     WriteRunCheckpoint(task_, progress_, state);
-    saved_step_ = progress_.step;
+    has_unsaved_progress_ = false;
     saved_time_ = Clock::now();
   }
 
@@ -215,7 +216,7 @@ class TrainingRun {
   const double guessing_loss_;
   SlicedTrainer trainer_;
   RunProgress progress_;
-  int saved_step_;
+  bool has_unsaved_progress_ = false;
   Clock::time_point saved_time_ = Clock::now();
   int ordered_epoch_ = 0;  // The one that order_ is of.
   std::vector<int> order_;

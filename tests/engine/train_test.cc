@@ -148,6 +148,7 @@ class TrainingLoop : public testing::Test {
                                          .learning_rate = 0.5,
                                          .lora_rank = 2,
                                          .lora_alpha = 8},
+                     .checkpoint_interval = std::chrono::hours(24),
                      .on_step = [this](const StepReport& report) { reports_.push_back(report); }};
 };
 
@@ -226,6 +227,34 @@ TEST_F(TrainingLoop, ARunThatIsStoppedInAnySliceResumesAsIfItHadNotBeen) {
   log_.num_slices = 0;
   EXPECT_EQ(Train(engine_, task_)->values, whole.values);
   EXPECT_EQ(log_.num_slices, 0);
+}
+
+TEST_F(TrainingLoop, AStepIsReportedOnceThoughTheRunStopsBeforeAndAfterItsReport) {
+  task_.validation = &validation_;
+  task_.checkpoint_file = folder_.path() / "checkpoint";
+  std::stop_source stop;
+  log_.on_slice = [&] {
+    if (log_.updates.size() == 10) stop.request_stop();
+  };
+  ASSERT_FALSE(Train(engine_, task_, stop.get_token()));
+  ASSERT_EQ(reports_.size(), 9U) << "it stops while step 10 is validated";
+
+  stop = std::stop_source();
+  log_.on_slice = [&] {
+    if (reports_.size() == 10) stop.request_stop();
+  };
+  ASSERT_FALSE(Train(engine_, task_, stop.get_token()));
+  ASSERT_TRUE(Train(engine_, task_));
+  EXPECT_EQ(reports_.size(), 12U);
+}
+
+TEST_F(TrainingLoop, ACheckpointIsDueOnceItsIntervalHasPassed) {
+  task_.checkpoint_file = folder_.path() / "checkpoint";
+  task_.checkpoint_interval = std::chrono::seconds(0);
+  int num_checkpoints = 0;
+  task_.before_checkpoint = [&] { ++num_checkpoints; };
+  ASSERT_TRUE(Train(engine_, task_));
+  EXPECT_EQ(num_checkpoints, 12);
 }
 
 TEST_F(TrainingLoop, ACrashLosesOnlyTheStepsSinceTheLastCheckpoint) {
