@@ -1,24 +1,29 @@
 #include "engine/base/files.h"
 
+#include <array>
 #include <cerrno>
-#include <cstring>
-#include <fstream>
+#include <cstdio>
+#include <memory>
 #include <nlohmann/json.hpp>
-#include <sstream>
+#include <system_error>
 
 #include "engine/base/error.h"
 
 namespace nibble {
 
+// Not through a stream, whose buffer would take a failed read for the end of the file.
 std::string ReadTextFile(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  const int cause = file ? EISDIR : errno;
-  if (!file || std::filesystem::is_directory(path)) {
-    throw Error(ErrorKind::kBadModel, "cannot read " + path.string() + ": " + std::strerror(cause));
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"),
+                                                             std::fclose);
+  std::string text;
+  std::array<char, 1 << 16> piece;
+  while (file && !std::feof(file.get()) && !std::ferror(file.get())) {
+    text.append(piece.data(), std::fread(piece.data(), 1, piece.size(), file.get()));
   }
-  std::ostringstream bytes;
-  bytes << file.rdbuf();
-  std::string text = std::move(bytes).str();
+  if (!file || std::ferror(file.get())) {
+    const std::string cause = std::generic_category().message(errno);
+    throw Error(ErrorKind::kBadModel, "cannot read " + path.string() + ": " + cause);
+  }
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }

@@ -1,4 +1,4 @@
-// Reading a model's small files whole. Failures throw Error(kBadModel) and name the file.
+// Reading small files whole. Failures throw Error(kBadModel) and name the file.
 #pragma once
 
 #include <filesystem>

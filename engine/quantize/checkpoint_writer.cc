@@ -5,6 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <string_view>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -92,7 +93,10 @@ void CopyEntry(const std::filesystem::path& from, const std::filesystem::path& t
     return;
   }
   std::ifstream in(from, std::ios::binary);
-  if (!in) throw Error(ErrorKind::kBadModel, "cannot read " + from.string());
+  if (!in) {
+    const std::string cause = std::generic_category().message(errno);
+    throw Error(ErrorKind::kBadModel, "cannot read " + from.string() + ": " + cause);
+  }
   std::ofstream out(to, std::ios::binary);
   if (in.peek() != EOF) out << in.rdbuf();
   out.close();

@@ -1,0 +1,31 @@
+// A small file is read to its end, or the reason is named.
+#include "engine/base/files.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "tests/checkpoint/refusal.h"
+#include "tests/support/paths.h"
+
+namespace nibble::test {
+namespace {
+
+TEST(TextFile, IsReadWholeLessItsByteOrderMark) {
+  const TemporaryFolder folder;
+  for (const size_t size : {0, 1, 65535, 65536, 65537}) {
+    const std::string text(size, 'a');
+    EXPECT_EQ(ReadTextFile(folder.Write("plain", text)), text);
+    EXPECT_EQ(ReadTextFile(folder.Write("marked", "\xEF\xBB\xBF" + text)), text);
+  }
+}
+
+// A folder opens as a file does, and fails at the first read.
+TEST(TextFile, SaysWhyItCannotBeOpenedOrRead) {
+  const TemporaryFolder folder;
+  EXPECT_TRUE(IsRefused([&] { ReadTextFile(folder.path() / "none"); }, "none: No such file"));
+  EXPECT_TRUE(IsRefused([&] { ReadTextFile(folder.path()); }, "Is a directory"));
+}
+
+}  // namespace
+}  // namespace nibble::test
