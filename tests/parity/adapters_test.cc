@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <set>
-#include <thread>
 
 #include "tests/parity/adapted_model.h"
 #include "tests/parity/expanded_weights.h"
@@ -94,16 +93,10 @@ class AdapterParity : public testing::TestWithParam<AdaptedCase> {
     options.max_step_tokens = 56;
     options.max_adapters = num_slots;
     size_t most_variants = 0;
-    const Engine* held = nullptr;  // Its first step waits until every request is there.
     Engine engine = StartTappedEngine(model_->program, options, [&](StepPlan& plan) {
-      while (held && held->stats().num_running + held->stats().num_waiting < 4) {
-        std::this_thread::yield();
-      }
-      held = nullptr;
       const std::set<int32_t> slots(plan.adapters.begin(), plan.adapters.end());
       most_variants = std::max(most_variants, slots.size());
     });
-    held = &engine;
     std::vector<Request> requests;
     requests.reserve(variants_.size() + 1);
     for (const Variant& variant : variants_) requests.push_back(Steering(variant, kBegin, kEnd));

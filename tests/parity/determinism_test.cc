@@ -52,17 +52,6 @@ class Transcriber : public RequestSink {
   std::latch& finished_;
 };
 
-// Holds up the engine while requests are submitted, so that the steps do not depend on timing.
-struct EngineGate : RequestSink {
-  void OnEvent(RequestEvent /*event*/) override {
-    reached.count_down();
-    opened.wait();
-  }
-
-  std::latch reached{1};
-  std::latch opened{1};
-};
-
 // The real back end, with a given cost in place of the one that it measured.
 class CostedBackend : public Backend {
  public:
@@ -97,17 +86,17 @@ std::vector<Transcript> Transcribe(const Program& program, const std::vector<Req
   std::latch finished(std::ssize(requests));
   Engine engine(std::make_unique<CostedBackend>(program, how.backend, how.cost),
                 program.cache_windows, program.vocab_size, how.engine);
-  const auto gate = std::make_shared<EngineGate>();
-  const RequestHandle gate_handle = engine.Submit({.prompt = {0}, .max_tokens = 0}, gate);
-  gate->reached.wait();
   std::vector<RequestHandle> handles;
   handles.reserve(requests.size());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    handles.push_back(engine.Submit(
-        requests[i],
-        std::make_shared<Transcriber>(requests[i].num_top_logprobs, transcripts[i], finished)));
-  }
-  gate->opened.count_down();
+  // All between two steps, so that the steps do not depend on timing.
+  engine.RunInSlices([&](Backend& /*backend*/, double /*seconds*/) {
+    for (size_t i = 0; i < requests.size(); ++i) {
+      handles.push_back(engine.Submit(
+          requests[i],
+          std::make_shared<Transcriber>(requests[i].num_top_logprobs, transcripts[i], finished)));
+    }
+    return true;
+  });
   finished.wait();
   const EngineCounters counters = engine.stats().counters;
   totals.prefix_hit_tokens += counters.prefix_hit_tokens;

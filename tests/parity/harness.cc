@@ -106,11 +106,14 @@ Engine StartTappedEngine(const Program& program, const BackendOptions& options,
 std::vector<Outcome> RunAll(Engine& engine, const std::vector<Request>& requests) {
   std::vector<RequestHandle> handles;
   std::vector<std::future<Outcome>> futures;
-  for (const Request& request : requests) {
-    const auto sink = std::make_shared<OutcomeSink>();
-    futures.push_back(sink->future());
-    handles.push_back(engine.Submit(request, sink));
-  }
+  engine.RunInSlices([&](Backend& /*backend*/, double /*seconds*/) {
+    for (const Request& request : requests) {
+      const auto sink = std::make_shared<OutcomeSink>();
+      futures.push_back(sink->future());
+      handles.push_back(engine.Submit(request, sink));
+    }
+    return true;
+  });
   std::vector<Outcome> outcomes;
   outcomes.reserve(futures.size());
   for (std::future<Outcome>& future : futures) outcomes.push_back(future.get());

@@ -63,7 +63,8 @@ Engine StartTappedEngine(const Program& program, const BackendOptions& options,
                          std::function<void(StepPlan&)> tap,
                          const EngineOptions& engine_options = {});
 
-// Submits the requests together and waits for all. A request that fails throws its error.
+// Submits the requests between two steps, so that timing cannot part them, and waits for all. A
+// request that fails throws its error.
 std::vector<Outcome> RunAll(Engine& engine, const std::vector<Request>& requests);
 
 // The log-probability of each token but the first, from reading them as a prompt.

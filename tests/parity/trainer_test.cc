@@ -286,11 +286,15 @@ TEST_P(TrainerContract, StepsAndSlicesDoNotDisturbEachOther) {
   Engine engine(std::move(backend_), model_->program.cache_windows, model_->program.vocab_size);
   std::vector<Request> requests(2, SteeredRequest(model_->reference.tokens, 40, 200));
   requests[0].adapter = model_->other.served;
-  auto replies = std::async(std::launch::async, [&] { return RunAll(engine, requests); });
 
   trainer_->Begin(WholePass(1));
+  std::future<std::vector<Outcome>> replies;
   int num_among_steps = 0;
   engine.RunInSlices([&](Backend&, double) {
+    // Only now, or the requests could end before the first slice.
+    if (!replies.valid()) {
+      replies = std::async(std::launch::async, [&] { return RunAll(engine, requests); });
+    }
     const EngineStats stats = engine.stats();
     num_among_steps += stats.num_running > 0 ? 1 : 0;
     return (num_among_steps > 0 || stats.counters.steps > 0) && trainer_->Advance(0);
