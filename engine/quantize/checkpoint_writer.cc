@@ -13,6 +13,7 @@
 #include "engine/checkpoint/quantize.h"
 #include "engine/checkpoint/staged_folder.h"
 #include "engine/checkpoint/tensor_store.h"
+#include "engine/model/adapter.h"
 
 namespace nibble::quantize {
 namespace {
@@ -39,12 +40,8 @@ constexpr const char* kImageModules[] = {"vision_tower", "multi_modal_projector"
 
 std::map<std::string, TensorShape> LinearShapes(const Program& program) {
   std::map<std::string, TensorShape> shapes;
-  for (const Op& op : program.ops) {
-    const auto* linear = std::get_if<LinearOp>(&op);
-    if (linear == nullptr) continue;
-    const TensorShape empty = {0, linear->weights->cols()};
-    shapes.try_emplace(linear->site, empty).first->second[0] += linear->weights->rows();
-  }
+  for (const LoraSite& site : LoraSites(program))
+    shapes[site.name] = TensorShape{site.rows, site.cols};
   return shapes;
 }
 

@@ -28,19 +28,14 @@ void AppendSequence(const TrainingSequence& sequence, TrainingPass& pass) {
 Adapter InitialAdapter(std::span<const LoraSite> sites, const Hyperparameters& hyperparameters) {
   std::mt19937_64 random = SeededStream(hyperparameters.seed, 0);
   const int rank = hyperparameters.lora_rank;
-  Adapter adapter;
-  std::vector<float>& values = adapter.values;
-  for (const LoraSite& site : sites) {
-    const LoraPair pair{.rank = rank,
-                        .scale = static_cast<float>(hyperparameters.lora_alpha / rank),
-                        .a = values.size(),
-                        .b = values.size() + static_cast<size_t>(rank) * site.cols};
-    adapter.pairs.push_back(pair);
-    values.resize(pair.b + static_cast<size_t>(site.rows) * rank);
-    const double bound = 1 / std::sqrt(site.cols);
-    for (size_t i = pair.a; i < pair.b; ++i) {
-      const double unit = static_cast<double>(random() >> 11) * 0x1p-53;
-      values[i] = static_cast<float>((2 * unit - 1) * bound);
+  const auto scale = static_cast<float>(hyperparameters.lora_alpha / rank);
+  Adapter adapter =
+      LayOutAdapter(sites, std::vector<LoraPair>(sites.size(), {.rank = rank, .scale = scale}));
+  for (size_t site = 0; site < sites.size(); ++site) {
+    const double bound = 1 / std::sqrt(sites[site].cols);
+    for (size_t i = adapter.pairs[site].a; i < adapter.pairs[site].b; ++i) {
+      const double unit = static_cast<double>(random() >> 11) * 0x1p-53;  // A double's 53 bits.
+      adapter.values[i] = static_cast<float>((2 * unit - 1) * bound);
     }
   }
   return adapter;
