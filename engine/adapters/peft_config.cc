@@ -44,8 +44,9 @@ void RefuseVariants(const JsonNode& json, const nlohmann::ordered_json& document
     for (const auto& [setting, meaning] : kRefusedPeftSettings) {
       if (key == setting) what = meaning;
     }
-    if (what)
+    if (what) {
       json[key].Refuse(std::string("is set, and adapters with ") + what + " are not served");
+    }
   }
   // The other ways to start, such as PiSSA, take the adapter's first value out of the base weights.
   const JsonNode start = json["init_lora_weights"];

@@ -13,6 +13,9 @@
 namespace nibble {
 namespace {
 
+// Only bounds the scratch space: a step has no more rows than the back end gives logits for.
+constexpr int kEvaluationStepTokens = 256;
+
 // What a model expects after one position.
 struct Prediction {
   double LogProbability(int32_t token) const { return logits[token] - logits[best] - log_total; }
@@ -32,7 +35,7 @@ class WindowReader {
     options.max_context = context;
     options.kv_cache_tokens = context;
     options.max_sequences = 1;
-    options.max_step_tokens = 256;
+    options.max_step_tokens = kEvaluationStepTokens;
     backend_ = MakeBackend(model.program, options);
     plan_.page_tables.resize(model.program.cache_windows.size());
     row_.resize(model.program.vocab_size);

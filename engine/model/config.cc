@@ -12,6 +12,9 @@ namespace {
 constexpr int kMaxConfigWidth = 1 << 24;
 constexpr int kMaxConfigCount = 1 << 12;  // Of layers, heads and a head's columns.
 constexpr int kMaxConfigPositions = 1 << 30;
+// What transformers assumes for Gemma's `sliding_window_pattern` and Qwen's `max_window_layers`.
+constexpr int kDefaultWindowPattern = 6;
+constexpr int kDefaultFirstWindowLayer = 28;
 
 int SizeOr(const JsonNode& size, int fallback, int max) {
   return size.present() ? size.Integer(1, max) : fallback;
@@ -51,15 +54,19 @@ int ReadSlidingWindow(const JsonNode& json, const Family& family) {
 // For a configuration without `layer_types`.
 bool SlidesByRule(const JsonNode& json, const Family& family, int layer, int window) {
   if (family.sliding == Family::Sliding::kMostLayers) {
-    const bool slides =
-        (layer + 1) % SizeOr(json["sliding_window_pattern"], 6, kMaxConfigCount) != 0;
-    if (slides && window == 0)
+    const int pattern =
+        SizeOr(json["sliding_window_pattern"], kDefaultWindowPattern, kMaxConfigCount);
+    const bool slides = (layer + 1) % pattern != 0;
+    if (slides && window == 0) {
       json["sliding_window"].Refuse("is null, but the model has local layers");
+    }
     return slides;
   }
   if (family.sliding == Family::Sliding::kLateLayers) {
     const JsonNode first = json["max_window_layers"];
-    if (layer < (first.present() ? first.Integer(0, kMaxConfigCount) : 28)) return false;
+    if (layer < (first.present() ? first.Integer(0, kMaxConfigCount) : kDefaultFirstWindowLayer)) {
+      return false;
+    }
   }
   return window > 0;
 }

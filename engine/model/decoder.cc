@@ -29,8 +29,9 @@ DecoderNames LocateDecoder(const ModelConfig& config, Checkpoint& checkpoint) {
     checkpoint.PassOver(part);
     checkpoint.PassOver("model." + part);
   }
-  if (checkpoint.HasTensorsUnder("model.language_model."))
+  if (checkpoint.HasTensorsUnder("model.language_model.")) {
     return {"model.language_model", "lm_head"};
+  }
   return {"language_model.model", "language_model.lm_head"};
 }
 

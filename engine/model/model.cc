@@ -41,8 +41,9 @@ SamplingDefaults ReadSamplingDefaults(const JsonNode& generation) {
   const auto read = [&](const char* key, double min, double max) -> std::optional<float> {
     const JsonNode value = generation[key];
     if (value.is_number() && value.Number() >= min && value.Number() <= max) return value.Number();
-    if (value.present())
+    if (value.present()) {
       spdlog::warn("the model's default for {} is out of range, and ignored", key);
+    }
     return std::nullopt;
   };
   constexpr double kSmallest = 1e-6;

@@ -40,8 +40,9 @@ constexpr const char* kImageModules[] = {"vision_tower", "multi_modal_projector"
 
 std::map<std::string, TensorShape> LinearShapes(const Program& program) {
   std::map<std::string, TensorShape> shapes;
-  for (const LoraSite& site : LoraSites(program))
+  for (const LoraSite& site : LoraSites(program)) {
     shapes[site.name] = TensorShape{site.rows, site.cols};
+  }
   return shapes;
 }
 

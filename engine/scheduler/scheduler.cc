@@ -189,8 +189,9 @@ void Scheduler::Admit(StepBudget& budget, std::vector<StepPart>& parts) {
 void Scheduler::Start(const SequencePtr& sequence, std::span<const PageKey> hit,
                       int32_t adapter_slot) {
   sequence->adapter_slot = adapter_slot;
-  if (adapter_slot != kNoAdapter)
+  if (adapter_slot != kNoAdapter) {
     slots_.Take(adapter_slot, sequence->request.adapter, num_arrivals_);
+  }
   sequence->pages = cache_.Attach(hit);
   sequence->num_computed = static_cast<int>(hit.size()) * config_.backend.page_size;
   if (!sequence->num_cached_tokens) {

@@ -165,11 +165,14 @@ class TrainingRun {
   // Norms keep the loss of a ruined model finite. Where their sums overflow, all logits are zero.
   void WatchLoss() {
     constexpr double kRounding = 1e-4;
+    // Hard data can start out worse than guessing, so the loss must also have grown.
+    constexpr double kGrowth = 1.5;
     const double loss = progress_.score.loss;
     if (progress_.step == 1) progress_.first_loss = loss;
     const bool is_astray = std::abs(loss - guessing_loss_) < kRounding ||
-                           loss > std::max(1.5 * progress_.first_loss, guessing_loss_);
+                           loss > std::max(kGrowth * progress_.first_loss, guessing_loss_);
     progress_.steps_astray = is_astray ? progress_.steps_astray + 1 : 0;
+    // One bad batch is no divergence, but a short run cannot wait long to tell.
     if (progress_.steps_astray >= std::clamp(num_steps_ / 4, 2, 10)) {
       Diverge("the model now does no better than guessing");
     }

@@ -53,8 +53,9 @@ TEST(AdapterScheduling, AWaitingAdapterHoldsUpOneSlotAndNobodyElse) {
   for (int i = 0; i < 10; ++i) simulation.RunStep();
   std::vector<bool> finished;
   finished.reserve(numbers.size());
-  for (const int number : numbers)
+  for (const int number : numbers) {
     finished.push_back(simulation.outcome(number).finish.has_value());
+  }
   EXPECT_EQ(finished, (std::vector{false, false, false, true, true}));
   simulation.RunAll();
   simulation.ExpectPlainResults();

@@ -80,8 +80,9 @@ class RoundingTest : public testing::Test {
     for (size_t at = 0; at < inputs.size(); at += kCols) {
       for (int row = 0; row < kRows * kCols; row += kCols) {
         double error = 0;
-        for (int i = 0; i < kCols; ++i)
+        for (int i = 0; i < kCols; ++i) {
           error += (rounded[row + i] - weights_[row + i]) * inputs[at + i];
+        }
         squares += error * error;
       }
     }
@@ -111,8 +112,9 @@ TEST_F(RoundingTest, FeedbackFactorsTheProductsOfInputs) {
         want += inputs[at + feedback.columns[i]] * inputs[at + feedback.columns[j]];
       }
       double got = 0;
-      for (int k = 0; k <= j; ++k)
+      for (int k = 0; k <= j; ++k) {
         got += share(i, k) * feedback.costs[feedback.columns[k]] * share(j, k);
+      }
       ASSERT_NEAR(got, want, 0.05) << i << ", " << j;  // The largest are above 10,000.
     }
   }

@@ -69,8 +69,9 @@ class PieceCutter {
       size = static_cast<int>(std::clamp<double>(panels, 1, count)) * kPanelRows;
     }
     std::vector<RowRange> ranges;
-    for (int row = 0; row < count; row += size)
+    for (int row = 0; row < count; row += size) {
       ranges.push_back({row, std::min(row + size, count)});
+    }
     return ranges;
   }
 
