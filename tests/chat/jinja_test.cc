@@ -122,6 +122,21 @@ TEST(JinjaTest, RunawayTemplatesAreStopped) {
   }
 }
 
+TEST(JinjaTest, WorkThatLeavesNoResultIsCharged) {
+  const std::string values =
+      "{% set ns = namespace(tree=1) %}{% for _ in range(12) %}"
+      "{% set ns.tree = [ns.tree, ns.tree] %}{% endfor %}{% set name = 'a' * 99999 %}"
+      "{% set keywords = dict(range(1000) | map('string') | batch(2)) %}";
+  EXPECT_EQ(FaultOf(values, 100'000), "no fault");
+  for (const char* work :
+       {"{% for _ in range(99) %}{{ ns.tree is lower }}{% endfor %}",
+        "{% for _ in range(99) %}{{ ns.tree | wordcount }}{% endfor %}",
+        "{% for _ in range(99) %}{{ ns[name] }}{% endfor %}",
+        "{{ range(99) | map(attribute=name) | first }}", "{{ range(999) | join(**keywords) }}"}) {
+    EXPECT_THAT(FaultOf(values + work, 100'000), HasSubstr("steps")) << work;
+  }
+}
+
 TEST(JinjaTest, WorkIsLinearInTheConversation) {
   const Template gathering(
       "{% set ns = namespace(out='') %}{% for m in messages %}"

@@ -11,7 +11,10 @@ namespace nibble::jinja {
 namespace {
 
 std::optional<Value> FindAttribute(Context& context, const Value& value, const Text& name) {
-  if (value.is_object()) return value.object().Attribute(name);
+  if (value.is_object()) {
+    context.Charge(name.size() / kBytesPerStep);
+    return value.object().Attribute(name);
+  }
   const Builtin* method = FindMethod(value, name.view());
   if (method == nullptr) return std::nullopt;
   return context.MakeFunction([method, value](const Call& call) {

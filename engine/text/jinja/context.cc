@@ -23,6 +23,7 @@ class Function : public Object {
 
 const Value* Call::Find(size_t position, std::string_view keyword) const {
   if (position < positional.size()) return &positional[position];
+  context.Charge(keywords.size());
   for (const auto& [name, value] : keywords) {
     if (name.view() == keyword) return &value;
   }

@@ -141,9 +141,9 @@ FieldSpec ReadPercentSpec(PatternReader& reader) {
   return spec;
 }
 
-Text FormatPercentField(const Value& value, const FieldSpec& spec) {
-  if (spec.type == 's') return FormatTextField(ToText(value), spec);
-  if (spec.type == 'r') return FormatTextField(ToRepr(value), spec);
+Text FormatPercentField(Context& context, const Value& value, const FieldSpec& spec) {
+  if (spec.type == 's') return FormatTextField(ToText(context, value), spec);
+  if (spec.type == 'r') return FormatTextField(ToRepr(context, value), spec);
   const bool truncates = spec.type == 'd' && value.is_float();
   return FormatNumberField(truncates ? Value::Integer(Truncate(value.number())) : value, spec);
 }
@@ -187,7 +187,7 @@ class BraceFormatter {
     while (true) {
       out.Append(reader.TakeUntil("{}"));
       if (reader.done()) return out.Build();
-      call_.context.Charge(1 + call_.keywords.size());
+      call_.context.Charge(1);
       if (reader.rest().starts_with("{{") || reader.rest().starts_with("}}")) {
         out.Append(reader.Take(2).Slice(0, 1));
       } else {
@@ -203,7 +203,7 @@ class BraceFormatter {
     const Text name = reader.TakeUntil(kNameEnds);
     const Value key = name.empty() ? Value::Integer(next_position_++) : FieldKey(name);
     Value value = key.is_text() ? call_.Required(kUnlimited, name.view())
-                                : call_.Required(key.integer(), ToText(key).view());
+                                : call_.Required(key.integer(), IntegerToString(key.integer()));
     while (const char accessor = reader.TakeOneOf(".[")) {
       if (accessor == '.') {
         value = GetAttribute(call_.context, value, reader.TakeUntil(kNameEnds));
@@ -228,12 +228,13 @@ class BraceFormatter {
   Text FormatField(PatternReader& reader) {
     Value value = ReadArgument(reader);
     if (reader.TakeOneOf("!")) {
-      value = Value(reader.TakeOneOf("rs") == 'r' ? ToRepr(value) : ToText(value));
+      const auto convert = reader.TakeOneOf("rs") == 'r' ? ToRepr : ToText;
+      value = Value(convert(call_.context, value));
     }
     const Text specification = reader.TakeOneOf(":") ? ReadSpecification(reader) : Text();
     reader.Expect("}");
     call_.context.Charge(value.Cost());
-    if (specification.empty()) return ToText(value);
+    if (specification.empty()) return ToText(call_.context, value);
     const FieldSpec spec = ReadBraceSpec(specification);
     if (value.is_text() && (spec.type == 0 || spec.type == 's')) {
       return FormatTextField(value.text(), spec);
@@ -267,8 +268,8 @@ Text FormatWithPercent(Context& context, const Text& pattern, const Value& argum
       value = &items[num_used++];
     }
     if (value == nullptr) Fail("a format string has a field without an argument");
-    context.Charge(1 + ToText(*value).size() / kBytesPerStep);
-    out.Append(FormatPercentField(*value, ReadPercentSpec(reader)));
+    context.Charge(1 + value->Cost());
+    out.Append(FormatPercentField(context, *value, ReadPercentSpec(reader)));
   }
   if (num_used < items.size() && !arguments.is_dict()) {
     Fail("a format string has fewer fields than arguments");

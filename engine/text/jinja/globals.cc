@@ -91,7 +91,9 @@ Value JoinerFunction(const Call& call) {
   });
 }
 
-Value RaiseExceptionFunction(const Call& call) { Fail(ToText(call.Required(0, "message")).view()); }
+Value RaiseExceptionFunction(const Call& call) {
+  Fail(ToText(call.context, call.Required(0, "message")).view());
+}
 
 Value StrftimeNowFunction(const Call& call) {
   const Text& format = call.Required(0, "format").text();

@@ -190,7 +190,7 @@ Value Apply(Context& context, Operator op, const Value& left, const Value& right
     case Operator::kModulo:
       return ModuloOrFormat(context, left, right);
     case Operator::kConcatenate:
-      return Value(ConcatenateTexts(context, ToText(left), ToText(right)));
+      return Value(ConcatenateTexts(context, ToText(context, left), ToText(context, right)));
     case Operator::kEqual:
     case Operator::kNotEqual:
       return Value(AreEqual(context, left, right) == (op == Operator::kEqual));

@@ -42,9 +42,9 @@ void WriteStringRepr(const Text& text, TextBuilder& out) {
   out.Append(quote);
 }
 
-void WriteRepr(const Value& value, TextBuilder& out);
+void WriteRepr(Context& context, const Value& value, TextBuilder& out);
 
-void WriteListRepr(const Value& value, TextBuilder& out) {
+void WriteListRepr(Context& context, const Value& value, TextBuilder& out) {
   const std::vector<Value>& items = value.list().items;
   const bool is_tuple = value.is_list(ListKind::kTuple);
   const bool is_named = !is_tuple && !value.is_list(ListKind::kList);
@@ -52,29 +52,30 @@ void WriteListRepr(const Value& value, TextBuilder& out) {
   out.Append(is_tuple ? "(" : "[");
   for (size_t i = 0; i < items.size(); ++i) {
     if (i > 0) out.Append(", ");
-    WriteRepr(items[i], out);
+    WriteRepr(context, items[i], out);
   }
   if (is_tuple && items.size() == 1) out.Append(",");
   out.Append(is_tuple ? ")" : "]");
   if (is_named) out.Append(")");
 }
 
-void WriteDictRepr(const Dict& dict, TextBuilder& out) {
+void WriteDictRepr(Context& context, const Dict& dict, TextBuilder& out) {
   out.Append("{");
   std::string_view separator = "";
   for (const auto& [key, item] : dict.entries()) {
     out.Append(std::exchange(separator, ", "));
-    WriteRepr(key, out);
+    WriteRepr(context, key, out);
     out.Append(": ");
-    WriteRepr(item, out);
+    WriteRepr(context, item, out);
   }
   out.Append("}");
 }
 
-void WriteRepr(const Value& value, TextBuilder& out) {
+void WriteRepr(Context& context, const Value& value, TextBuilder& out) {
+  context.Charge(1 + value.Cost());
   if (value.is_text()) return WriteStringRepr(value.text(), out);
-  if (value.is_list()) return WriteListRepr(value, out);
-  if (value.is_dict()) return WriteDictRepr(value.dict(), out);
+  if (value.is_list()) return WriteListRepr(context, value, out);
+  if (value.is_dict()) return WriteDictRepr(context, value.dict(), out);
   if (value.is_none()) return out.Append("None");
   if (value.is_undefined()) return out.Append("Undefined");
   if (value.is_bool()) return out.Append(value.IsTrue() ? "True" : "False");
@@ -189,14 +190,14 @@ std::string FloatToString(double number) {
   return digits;
 }
 
-Text ToText(const Value& value) {
+Text ToText(Context& context, const Value& value) {
   if (value.is_text()) return value.text();
-  return value.is_undefined() ? Text() : ToRepr(value);
+  return value.is_undefined() ? Text() : ToRepr(context, value);
 }
 
-Text ToRepr(const Value& value) {
+Text ToRepr(Context& context, const Value& value) {
   TextBuilder out;
-  WriteRepr(value, out);
+  WriteRepr(context, value, out);
   return out.Build();
 }
 

@@ -13,8 +13,10 @@ namespace nibble::jinja {
 std::string IntegerToString(Int number, int base = 10);
 std::string FloatToString(double number);
 
-Text ToText(const Value& value);
-Text ToRepr(const Value& value);
+// Lists share their items, so a small one may print at any length. These charge for what they
+// write.
+Text ToText(Context& context, const Value& value);
+Text ToRepr(Context& context, const Value& value);
 
 struct JsonStyle {
   bool ensure_ascii = false;

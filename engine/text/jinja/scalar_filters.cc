@@ -21,22 +21,23 @@ Value DefaultFilter(const Call& call) {
 }
 
 Value TrimFilter(const Call& call) {
-  return Value(Strip(ToText(call.self), Side::kBoth, call.OptionalText(0, "chars")));
+  return Value(Strip(ToText(call.context, call.self), Side::kBoth, call.OptionalText(0, "chars")));
 }
 
 template <Casing kCasing>
 Value CaseFilter(const Call& call) {
-  return Value(ChangeCase(ToText(call.self), kCasing));
+  return Value(ChangeCase(ToText(call.context, call.self), kCasing));
 }
 
 Value ReplaceFilter(const Call& call) {
-  return Value(Replace(ToText(call.self), ToText(call.Required(0, "old")),
-                       ToText(call.Required(1, "new")), call.Limit(2, "count")));
+  return Value(Replace(ToText(call.context, call.self),
+                       ToText(call.context, call.Required(0, "old")),
+                       ToText(call.context, call.Required(1, "new")), call.Limit(2, "count")));
 }
 
 Value CenterFilter(const Call& call) {
   const Int width = std::clamp<Int>(call.Integer(0, "width", 80), 0, kUnlimited);
-  return Value(Pad(ToText(call.self), width, Text(" "), Side::kBoth));
+  return Value(Pad(ToText(call.context, call.self), width, Text(" "), Side::kBoth));
 }
 
 // One level of indentation is given as a string, or as a number of spaces.
@@ -75,7 +76,7 @@ Value TruncateFilter(const Call& call) {
 }
 
 Value WordCountFilter(const Call& call) {
-  const Text text = ToText(call.self);
+  const Text text = ToText(call.context, call.self);
   Int count = 0;
   bool was_in_word = false;
   for (size_t offset = 0; offset < text.size();) {
@@ -92,13 +93,13 @@ Value FormatFilter(const Call& call) {
   for (const auto& [name, value] : call.keywords) named.Set(Value(name), value);
   const Value arguments =
       call.keywords.empty() ? Value(call.positional, ListKind::kTuple) : Value(std::move(named));
-  return Value(FormatWithPercent(call.context, ToText(call.self), arguments));
+  return Value(FormatWithPercent(call.context, ToText(call.context, call.self), arguments));
 }
 
-Value EscapeFilter(const Call& call) { return Value(EscapeHtml(ToText(call.self))); }
+Value EscapeFilter(const Call& call) { return Value(EscapeHtml(ToText(call.context, call.self))); }
 
 Value ForceEscapeFilter(const Call& call) {
-  return Value(EscapeHtml(ToText(call.self).WithMarkup(false)));
+  return Value(EscapeHtml(ToText(call.context, call.self).WithMarkup(false)));
 }
 
 Value ToJsonFilter(const Call& call) {
@@ -173,8 +174,8 @@ constexpr Builtin kScalarFilters[] = {
     {"d", DefaultFilter, Charging::kByItself},
     {"trim", TrimFilter},
     {"tojson", ToJsonFilter},
-    {"string", [](const Call& c) { return Value(ToText(c.self)); }},
-    {"safe", [](const Call& c) { return Value(ToText(c.self).WithMarkup(true)); }},
+    {"string", [](const Call& c) { return Value(ToText(c.context, c.self)); }},
+    {"safe", [](const Call& c) { return Value(ToText(c.context, c.self).WithMarkup(true)); }},
     {"escape", EscapeFilter},
     {"e", EscapeFilter},
     {"forceescape", ForceEscapeFilter},

@@ -22,7 +22,7 @@ Value FollowPath(Context& context, Value item, const Value& path, const Value& f
   if (path.is_none()) return item;
   if (!path.is_text()) return GetItem(context, item, path);
   for (const Text& part : Split(path.text(), Text("."), kUnlimited, Side::kLeft)) {
-    context.Charge(1);
+    context.Charge(1 + part.size() / kBytesPerStep);
     const std::optional<Int> index = ParseInteger(part.view(), 10);
     item = GetItem(context, item, index ? Value::Integer(*index) : Value(part));
     if (item.is_undefined() && !fallback.is_none()) item = fallback;
@@ -130,12 +130,13 @@ Value SumFilter(const Call& call) {
 }
 
 Value JoinFilter(const Call& call) {
-  const Text separator = ToText(call.Optional(0, "d", Value(Text())));
+  const Text separator = ToText(call.context, call.Optional(0, "d", Value(Text())));
   const std::vector<Value> items = ItemsOf(call);
   TextBuilder out;
   for (size_t i = 0; i < items.size(); ++i) {
     if (i > 0) out.Append(separator);
-    out.Append(ToText(FollowPath(call.context, items[i], call.Optional(1, "attribute"))));
+    out.Append(
+        ToText(call.context, FollowPath(call.context, items[i], call.Optional(1, "attribute"))));
   }
   return Value(out.Build());
 }

@@ -40,7 +40,7 @@ void Interpreter::Execute(const Statement& statement, const ScopePtr& scope, Tex
   switch (statement.kind) {
     // A jump out of a captured block abandons what the block was for.
     case StatementKind::kOutput: {
-      const Text text = ToText(Evaluate(statement.expressions[0], scope));
+      const Text text = ToText(context_, Evaluate(statement.expressions[0], scope));
       context_.Charge(text.size() / kBytesPerStep);
       if (jump_ == Jump::kNone) out.Append(text);
       return;
