@@ -101,6 +101,19 @@ TEST_F(ChatTemplateTest, BadFilesFailTheLoadByName) {
   }
 }
 
+TEST_F(ChatTemplateTest, AConfigurationOfAnyDepthIsReadWithoutRecursion) {
+  constexpr int kDepth = 100'000;
+  folder_.Write("tokenizer_config.json", R"({"chat_template": )" + std::string(kDepth, '[') +
+                                             std::string(kDepth, ']') + "}");
+  EXPECT_THAT(LoadFault(), HasSubstr("tokenizer_config.json"));
+}
+
+TEST_F(ChatTemplateTest, ExtraSpecialTokensAreOneLevelDown) {
+  folder_.Write("tokenizer_config.json", R"({"extra_special_tokens": {"image_token": "<i>",
+      "extra_special_tokens": {"audio_token": "<a>"}}})");
+  EXPECT_EQ(RenderSource("{{ image_token ~ audio_token }}").text, "<i>");
+}
+
 TEST_F(ChatTemplateTest, ARaiseGivesItsReason) {
   folder_.Write("chat_template.jinja", "{{ raise_exception('Roles must alternate') }}");
   EXPECT_THAT(RenderFault(), HasSubstr("Roles must alternate"));

@@ -302,6 +302,12 @@ def test_names_from_the_hub_stay_inside_the_cache(hub, client):
     assert list(client.home.rglob("out*")) == []
 
 
+def test_a_deeply_nested_shard_index_is_refused(hub, client):
+    index = b'{"weight_map": {"a": ' + b"[" * 300_000 + b"]" * 300_000 + b"}}"
+    hub.push(sharded() | {"model.safetensors.index.json": index})
+    assert "model.safetensors.index.json" in client.error()
+
+
 GGUF_PARTS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 GGUF_NAMES = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-Q4_K_M.gguf", "../m-Q5_0.gguf", *GGUF_PARTS]
 GGUF_FILES = {name: name.encode() for name in GGUF_NAMES}

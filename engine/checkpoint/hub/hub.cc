@@ -42,7 +42,10 @@ std::set<std::string> ReadShardNames(const std::filesystem::path& index_path) {
   }
   std::set<std::string> names;
   for (const nlohmann::json& name : *shards) {
-    if (!name.is_string() || !IsConfinedPath(name.get_ref<const std::string&>())) {
+    if (!name.is_string()) {
+      throw Error(ErrorKind::kBadModel, index_path.string() + " has a shard that is not a name");
+    }
+    if (!IsConfinedPath(name.get_ref<const std::string&>())) {
       throw Error(ErrorKind::kBadModel, index_path.string() + " names the shard " + name.dump() +
                                             ", which is not a file in the model's folder");
     }
@@ -83,7 +86,11 @@ class SnapshotFetcher {
     commit_ = IsCommitHash(revision) ? revision : FindCommit(revision, config);
     Require(config);
     if (files == HubFiles::kConfig) return FinishWithoutWeights();
-    files == HubFiles::kAdapter ? Require(kHubAdapterWeights) : FetchTokenizerAndWeights();
+    if (files == HubFiles::kAdapter) {
+      Require(kHubAdapterWeights);
+    } else {
+      FetchTokenizerAndWeights();
+    }
     // Last of all, so that the older snapshot stays in use until this one is whole.
     cache_.SetCommit(revision, commit_);
     return cache_.Snapshot(commit_);

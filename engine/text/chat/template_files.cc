@@ -22,12 +22,17 @@ bool HasString(const nlohmann::json& object, const char* key) {
 }
 
 // A token is written as a string, or as an object with a "content".
+void CollectToken(const std::string& name, const nlohmann::json& value, TextsByName& tokens) {
+  if (!name.ends_with("_token")) return;
+  if (value.is_string()) tokens[name] = value.get<std::string>();
+  if (HasString(value, "content")) tokens[name] = value["content"].get<std::string>();
+}
+
 void CollectSpecialTokens(const nlohmann::json& settings, TextsByName& tokens) {
   for (const auto& [name, value] : settings.items()) {
-    if (name == "extra_special_tokens" && value.is_object()) CollectSpecialTokens(value, tokens);
-    if (!name.ends_with("_token")) continue;
-    if (value.is_string()) tokens[name] = value.get<std::string>();
-    if (HasString(value, "content")) tokens[name] = value["content"].get<std::string>();
+    CollectToken(name, value, tokens);
+    if (name != "extra_special_tokens" || !value.is_object()) continue;
+    for (const auto& extra : value.items()) CollectToken(extra.key(), extra.value(), tokens);
   }
 }
 
@@ -41,7 +46,8 @@ TextsByName TemplatesInFiles(const std::filesystem::path& folder) {
 }
 
 TextsByName TemplatesInConfig(const nlohmann::json& config, const std::filesystem::path& path) {
-  const nlohmann::json entry = config.value("chat_template", nlohmann::json());
+  if (!config.contains("chat_template")) return {};
+  const nlohmann::json& entry = config["chat_template"];  // A copy would recurse to any depth.
   if (entry.is_string()) return {{"default", entry.get<std::string>()}};
   TextsByName sources;
   for (const auto& [key, item] : entry.items()) {
