@@ -9,6 +9,18 @@
 #include "engine/base/files.h"
 
 namespace nibble {
+namespace {
+
+// Each item of a list holds a copy of its place, so a key of any length would make that quadratic.
+std::string KeyForMessages(const std::string& key) {
+  constexpr size_t kMaxBytes = 200;
+  if (key.size() <= kMaxBytes) return key;
+  size_t size = kMaxBytes;
+  while (size > 0 && (key[size] & 0xC0) == 0x80) --size;  // To the start of a character.
+  return key.substr(0, size) + "...";
+}
+
+}  // namespace
 
 JsonNode::JsonNode(std::shared_ptr<const nlohmann::json> value, std::string origin,
                    std::string place)
@@ -38,7 +50,7 @@ JsonNode JsonNode::Of(std::shared_ptr<const nlohmann::json> document, std::strin
 }
 
 JsonNode JsonNode::operator[](const std::string& key) const {
-  JsonNode member(nullptr, origin_, place_.empty() ? key : place_ + "." + key);
+  JsonNode member(nullptr, origin_, (place_.empty() ? "" : place_ + ".") + KeyForMessages(key));
   if (!present()) return member;
   if (!value_->is_object()) RefuseType("an object");
   if (const auto found = value_->find(key); found != value_->end()) {

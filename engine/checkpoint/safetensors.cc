@@ -46,6 +46,7 @@ Tensor ParseTensorEntry(const std::string& name, const JsonNode& entry,
   constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
   Tensor tensor{.name = name, .dtype = entry["dtype"].String(), .file = file};
   tensor.size_bytes = ElementBytes(entry["dtype"]);
+  if (!entry["shape"].is_list()) entry["shape"].Refuse("must be a list");
   for (const JsonNode& extent : entry["shape"].Items()) {
     tensor.shape.push_back(extent.Integer(0, kLargest));
     if (__builtin_mul_overflow(tensor.size_bytes, tensor.shape.back(), &tensor.size_bytes)) {

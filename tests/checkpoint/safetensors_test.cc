@@ -53,6 +53,9 @@ TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
       {HeaderEntry("w", "F32", "[1]", "[0,4]"), "has bytes after its last tensor"},
       {HeaderEntry("v", "F32", "[2]", "[0,8]") + "," + HeaderEntry("w", "F32", "[1]", "[4,8]"),
        "tensor w overlaps another"},
+      {HeaderEntry("w", "F64", "null", "[0,8]"), "w.shape must be a list"},
+      {HeaderEntry(std::string(199, 'w') + "éw", "F32", "[-2]", "[0,8]"),
+       std::string(199, 'w') + "....shape[0] must be an integer"},
       {R"("w":7)", "w must be an object"},
       {"w", "is not valid JSON"}};
   const TemporaryFolder folder;
