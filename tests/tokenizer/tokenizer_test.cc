@@ -12,6 +12,7 @@
 #include "engine/base/error.h"
 #include "engine/text/tokenizer/byte_alphabet.h"
 #include "engine/text/tokenizer/detokenizer.h"
+#include "engine/text/tokenizer/gguf_spec.h"
 #include "engine/text/tokenizer/spec.h"
 #include "engine/text/tokenizer/unicode.h"
 #include "tests/support/paths.h"
@@ -87,6 +88,26 @@ TEST(Tokenizer, OrdersAVeryLongRunOfMarks) {
   EXPECT_TRUE(tokenizer.Decode(tokenizer.Encode(mixed, false), false) == "b" + below + above);
 }
 
+TEST(Tokenizer, FindsAVeryLongRunOfTokensThatSwallowSpace) {
+  TokenizerSpec spec;
+  spec.bpe.tokens = {"a"};
+  spec.added_tokens = {{.id = 1, .content = "\n", .rstrip = true}};
+  Ids expected(200'000, 1);
+  const std::string text = std::string(expected.size(), '\n') + " a";
+  expected.push_back(0);
+  EXPECT_TRUE(Tokenizer(std::move(spec)).Encode(text, false) == expected);
+}
+
+TEST(Tokenizer, RefusesAGgufVocabularyOfTooManyMerges) {
+  GgufVocabulary vocabulary{.model = "llama"};
+  for (const char letter : {'a', 'b', 'c', 'd', 'e', 'f'}) {
+    for (size_t size = 1; size <= 512; ++size) vocabulary.tokens.emplace_back(size, letter);
+  }
+  vocabulary.scores.resize(vocabulary.tokens.size());
+  EXPECT_THAT([&] { MakeGgufTokenizerSpec(vocabulary); },
+              ThrowsMessage<Error>(HasSubstr("256 MiB of merges")));
+}
+
 TEST(ChatEncoding, MessageBoundariesSplitNoWord) {
   EXPECT_THAT(EncodeMarked(SmallTokenizer(), "<s>a{b a}b</s>"),
               ElementsAre(kBos, kSpaceAb, kSpaceAb, kEnd));
@@ -153,8 +174,9 @@ TEST(Detokenizer, AnyTokensGiveValidTextWhereverThePromptEnds) {
   }
 }
 
-std::string Document(const std::string& model_fields) {
-  return R"({"decoder": {"type": "Fuse"}, "model": {"type": "BPE", )" + model_fields + "}}";
+std::string Document(const std::string& model_fields, const std::string& other_fields = "") {
+  return "{" + other_fields + R"("decoder": {"type": "Fuse"}, "model": {"type": "BPE", )" +
+         model_fields + "}}";
 }
 
 TEST(TokenizerFiles, ConfigurationAddsAndNamesTokens) {
@@ -177,6 +199,9 @@ TEST(TokenizerFiles, ConfigurationAddsAndNamesTokens) {
 }
 
 TEST(TokenizerFiles, FaultsAreNamed) {
+  const std::string vocabulary = R"("vocab": {"a": 0})";
+  std::string many_steps = R"({"type": "Digits"})";
+  for (int i = 0; i < 64; ++i) many_steps += R"(, {"type": "Digits"})";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"{\"model\": ", "not valid JSON"},
       {"[]", "malformed"},
@@ -187,6 +212,15 @@ TEST(TokenizerFiles, FaultsAreNamed) {
       {Document(R"("vocab": {"a": 0}, "merges": ["a z"])"), "'a' and 'z'"},
       {Document(R"("vocab": {"a": 0}, "merges": ["aa"])"), "not a pair"},
       {Document(R"("vocab": {"a": 0}, "merges": [["a"]])"), "not a pair"},
+      {Document(vocabulary,
+                R"("pre_tokenizer": {"type": "Sequence", "pretokenizers": [)" + many_steps + "]},"),
+       "more than 64 pretokenizers"},
+      {Document(vocabulary, R"("pre_tokenizer": {"type": "Split", "behavior": "Isolated",
+          "pattern": {"Regex": "\\C"}},)"),
+       "the pattern \\C is not supported"},
+      {Document(vocabulary, R"("post_processor": {"type": "TemplateProcessing",
+          "single": [{"SpecialToken": {"id": "s"}}], "special_tokens": {"s": {"ids": [1]}}},)"),
+       "adds the token 1, which is not in the vocabulary"},
   };
   const TemporaryFolder folder;
   for (const auto& [text, words] : cases) {

@@ -21,6 +21,8 @@ ByteRange SwallowSpace(const AddedToken& token, std::string_view text, ByteRange
     if (!IsWhiteSpace(character.code)) break;
     range.begin -= character.size;
   }
+  // A token within the space that the last one swallowed need not cross that space again.
+  if (token.rstrip) range.end = std::max(range.end, floor);
   while (token.rstrip && range.end < text.size()) {
     const Utf8Character character = FirstCharacter(text.substr(range.end));
     if (!IsWhiteSpace(character.code)) break;

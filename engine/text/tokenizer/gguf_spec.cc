@@ -152,7 +152,9 @@ std::vector<double> ScoresOrTheirOrder(const GgufVocabulary& vocabulary,
 // token in two is a merge. Ties go to the longer left part, as a scan from the left would have it.
 std::vector<BpeSpec::Merge> MergesFromScores(const GgufVocabulary& vocabulary,
                                              const std::vector<std::string>& tokens) {
-  constexpr size_t kMaxPieceBytes = 512;  // Bounds the work, which is quadratic in it.
+  constexpr size_t kMaxPieceBytes = 512;        // Bounds the work, which is quadratic in it.
+  constexpr size_t kMaxMergeBytes = 256 << 20;  // Each merge holds a copy of its token.
+  size_t merge_bytes = 0;
   const std::vector<double> scores = ScoresOrTheirOrder(vocabulary, tokens);
   const SpellingIndex index(tokens);
   std::vector<std::tuple<double, size_t, size_t, size_t>> cuts;  // Score, both sizes, and the id.
@@ -166,8 +168,10 @@ std::vector<BpeSpec::Merge> MergesFromScores(const GgufVocabulary& vocabulary,
       if (index.Find(token.substr(0, cut)) != kNoToken &&
           index.Find(token.substr(cut)) != kNoToken) {
         cuts.emplace_back(scores[id], cut, token.size() - cut, id);
+        merge_bytes += sizeof(BpeSpec::Merge) + token.size();
       }
     }
+    if (merge_bytes > kMaxMergeBytes) RefuseVocabulary("tokens", "makes over 256 MiB of merges");
   }
   std::sort(cuts.rbegin(), cuts.rend());
   std::vector<BpeSpec::Merge> merges;

@@ -51,6 +51,10 @@ std::vector<const json*> StepsOf(const json& stage, const char* list_name) {
   for (const json& child : stage.at(list_name)) {
     for (const json* step : StepsOf(child, list_name)) steps.push_back(step);
   }
+  constexpr size_t kMaxSteps = 64;  // Splitting a text recurses once for each.
+  if (steps.size() > kMaxSteps) {
+    Unsupported("a sequence of more than " + std::to_string(kMaxSteps) + " " + list_name);
+  }
   return steps;
 }
 

@@ -79,8 +79,9 @@ struct MatchWorkspace {
 
 CompiledPattern::CompiledPattern(const TextPattern& pattern) {
   const std::string source = pattern.is_regex ? TranslateRegex(pattern.text) : pattern.text;
-  const uint32_t options =
-      PCRE2_UTF | (pattern.is_regex ? PCRE2_UCP | PCRE2_MULTILINE : PCRE2_LITERAL);
+  // \C could end a match inside a character, and the next search does not check its text.
+  constexpr uint32_t kRegexOptions = PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+  const uint32_t options = PCRE2_UTF | (pattern.is_regex ? kRegexOptions : PCRE2_LITERAL);
   int error = 0;
   PCRE2_SIZE error_offset = 0;
   pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),

@@ -55,6 +55,15 @@ std::vector<bool> MarkSpecialTokens(const std::vector<AddedToken>& tokens, size_
   return is_special;
 }
 
+std::vector<int32_t> CheckedAddedIds(std::vector<int32_t> ids, size_t vocab_size) {
+  for (const int32_t id : ids) {
+    if (static_cast<size_t>(id) < vocab_size) continue;
+    throw Error(ErrorKind::kBadModel, "the post-processor adds the token " + std::to_string(id) +
+                                          ", which is not in the vocabulary");
+  }
+  return ids;
+}
+
 std::string_view PartOf(std::string_view text, ByteRange range) {
   return text.substr(range.begin, range.end - range.begin);
 }
@@ -80,8 +89,8 @@ struct Tokenizer::Parts {
         normalized_tokens(spec.added_tokens, /*normalized=*/true, normalizer),
         pre_tokenizer(spec.pre_tokenizer),
         bpe(std::move(spec.bpe), is_special),
-        leading_ids(std::move(spec.leading_ids)),
-        trailing_ids(std::move(spec.trailing_ids)),
+        leading_ids(CheckedAddedIds(std::move(spec.leading_ids), token_bytes.size())),
+        trailing_ids(CheckedAddedIds(std::move(spec.trailing_ids), token_bytes.size())),
         bos_id(spec.bos_id),
         eos_id(spec.eos_id),
         strips_leading_space(spec.decoder.strip_leading_space) {}
