@@ -32,6 +32,7 @@ class Separator {
 
  private:
   static constexpr int kMaxDepth = 5;
+  static constexpr size_t kComparedBytesPerStep = 256;
 
   Types TypesThatFit(const Description& description) {
     const std::optional<SchemaNodes> values = reader_.Listed(description);
@@ -55,7 +56,8 @@ class Separator {
     return std::none_of(values.begin(), values.end(), [&](const SchemaJson* value) {
       if ((TypeOf(*value) & other.types) == 0) return false;
       if (!others || value->is_structured()) return true;
-      budget_.Spend(others->size());
+      const size_t bytes = value->is_string() ? value->get_ref<const std::string&>().size() : 0;
+      budget_.Spend(others->size() * (1 + bytes / kComparedBytesPerStep));
       return std::any_of(others->begin(), others->end(),
                          [&](const SchemaJson* each) { return *each == *value; });
     });
@@ -67,11 +69,12 @@ class Separator {
     };
     const std::vector<std::string> present = reader_.Required(written);
     if (std::any_of(present.begin(), present.end(), differs)) return true;
-    const std::vector<std::string> names = reader_.Names(written);
+    const std::vector<std::string> list = reader_.Names(written);
+    const std::set<std::string_view> names(list.begin(), list.end());
     const bool is_closed = !reader_.WritesOtherNames(written);
     const std::vector<std::string> wanted = reader_.Required(other);
     return std::any_of(wanted.begin(), wanted.end(), [&](const std::string& name) {
-      return (is_closed && std::count(names.begin(), names.end(), name) == 0) || differs(name);
+      return (is_closed && !names.contains(name)) || differs(name);
     });
   }
 
