@@ -36,8 +36,9 @@ class OutlinedWeights final : public WeightSource {
  public:
   OutlinedWeights(const std::string& layer, int rows, int cols, WeightFormat format)
       : WeightSource(rows, cols, format) {
-    if (!format.quantized() || (format.group_size % 32 == 0 && cols % format.group_size == 0))
+    if (!format.quantized() || (format.group_size % 32 == 0 && cols % format.group_size == 0)) {
       return;
+    }
     throw Error(
         ErrorKind::kBadModel,
         fmt::format("{} has {} inputs in groups of {}; groups must be whole and a multiple of 32",

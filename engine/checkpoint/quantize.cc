@@ -28,8 +28,7 @@ float WidenHalf(uint16_t bits) {
   const int32_t body = (bits & 0x7FFF) << 13;
   const int32_t subnormal = -static_cast<int32_t>(body < 0x0400 << 13);
   const int32_t not_finite = -static_cast<int32_t>(body >= 0x7C00 << 13);
-  // A subnormal is read as if it had the lowest exponent and a leading one, which is then taken
-  // off.
+  // A subnormal is read with the lowest exponent and a leading one, which is then taken off.
   const int32_t rebiased = body + (112 << 23) + (subnormal & 1 << 23) + (not_finite & 112 << 23);
   const float magnitude =
       std::bit_cast<float>(rebiased) - std::bit_cast<float>(subnormal & 113 << 23);

@@ -198,8 +198,9 @@ std::string DescribeUnservedGgufType(uint32_t id) {
     if (known_id == id) name = known_name;
   }
   std::string served;
-  for (const GgufType& type : kGgufTypes)
+  for (const GgufType& type : kGgufTypes) {
     served.append(served.empty() ? "" : ", ").append(type.name);
+  }
   return "is " + name + ", which is not supported (supported: " + served + ")";
 }
 

@@ -134,8 +134,9 @@ void CheckGgufSignature(GgufCursor& cursor) {
   }
   const auto version = cursor.Number<uint32_t>();
   if (version == 2 || version == 3) return;
-  if (version != 0 && version % (1 << 24) == 0)
+  if (version != 0 && version % (1 << 24) == 0) {
     cursor.Refuse("is big-endian, which is not supported");
+  }
   cursor.Refuse(fmt::format("is of GGUF version {}, but must be of 2 or 3", version));
 }
 

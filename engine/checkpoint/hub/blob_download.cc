@@ -105,8 +105,9 @@ class PartialBlob {
     EVP_DigestFinal_ex(digest_.get(), digest.data(), &length);
     constexpr std::string_view kDigits = "0123456789abcdef";
     std::string text;
-    for (unsigned i = 0; i < length; ++i)
+    for (unsigned i = 0; i < length; ++i) {
       text += {kDigits[digest[i] >> 4], kDigits[digest[i] & 15]};
+    }
     return text == remote_.etag;
   }
 

@@ -112,8 +112,9 @@ class SnapshotFetcher {
   std::filesystem::path FinishWithoutWeights() {
     const auto exists = [&](const char* name) { return client_.Describe(commit_, name).exists; };
     if (!exists(kHubTokenizer)) RefuseWithout(kHubTokenizer);
-    if (!exists(kHubWeights) && !exists(kHubShardIndex))
+    if (!exists(kHubWeights) && !exists(kHubShardIndex)) {
       RefuseWithout("weights in safetensors files");
+    }
     Fetch(kHubGptqConfig);
     return cache_.Snapshot(commit_);
   }

@@ -161,10 +161,12 @@ void HubClient::PrepareUrl(const std::string& url, Exchange& exchange) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, options_.token.c_str());
   }
-  if (!options_.ca_bundle.empty())
+  if (!options_.ca_bundle.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
-  if (!options_.ca_folder.empty())
+  }
+  if (!options_.ca_folder.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAPATH, options_.ca_folder.c_str());
+  }
 }
 
 void HubClient::Perform(Exchange& exchange) {

@@ -36,23 +36,26 @@ class ConstraintLowering {
       case Kind::kMarker: {
         const std::optional<int32_t> token = ControlToken(constraint);
         if (token) return terms_.Token(*token);
-        if (ValidUtf8Size(constraint.text) < constraint.text.size())
+        if (ValidUtf8Size(constraint.text) < constraint.text.size()) {
           Refuse("a text is not valid UTF-8");
+        }
         return terms_.Text(constraint.text);
       }
       case Kind::kRegex:
         return speller_.Spell(ParseRegex(constraint.text, /*anywhere=*/false, terms_.budget()));
       case Kind::kSchema: {
         TermId& term = schemas_[{constraint.text, constraint.lenient}];
-        if (term == kNothing)
+        if (term == kNothing) {
           term = LowerSchema(constraint.text, constraint.lenient, terms_, syntax_);
+        }
         return term;
       }
       case Kind::kSequence: {
         const std::vector<TermId> parts = LowerParts(constraint);
         TermId term = kEpsilon;
-        for (auto part = parts.rbegin(); part != parts.rend(); ++part)
+        for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
           term = terms_.Then(*part, term);
+        }
         return term;
       }
       case Kind::kOneOf:

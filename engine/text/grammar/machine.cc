@@ -13,8 +13,9 @@ Machine::Machine(std::vector<State> states, int min_length, Budget& budget)
     budget.Spend(16 + states_.size() + num_edges_ / 4);
     std::vector<int> row(states_.size(), kNoLimit);
     for (size_t i = 0; i < row.size(); ++i) {
-      for (const Edge& edge : states_[i].edges)
+      for (const Edge& edge : states_[i].edges) {
         row[i] = std::min(row[i], excess_.back()[edge.next]);
+      }
     }
     if (row == excess_.back()) break;
     excess_.push_back(std::move(row));

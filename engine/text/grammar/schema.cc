@@ -177,8 +177,9 @@ class SchemaLowering {
     const TermId rules = Typed(description, checked);
     std::vector<TermId> choices;
     for (const SchemaJson* value : values) {
-      if ((TypeOf(*value) & checked) == 0 || Matches(rules, *value))
+      if ((TypeOf(*value) & checked) == 0 || Matches(rules, *value)) {
         choices.push_back(Literal(*value));
+      }
     }
     return terms_.AnyOf(choices);
   }
@@ -207,8 +208,9 @@ class SchemaLowering {
     if (types == kAllTypes && value.parts.empty()) return syntax_.AnyValue();
     std::vector<TermId> choices;
     if ((types & kNullType) != 0) choices.push_back(terms_.Text("null"));
-    if ((types & kBooleanType) != 0)
+    if ((types & kBooleanType) != 0) {
       choices.insert(choices.end(), {terms_.Text("true"), terms_.Text("false")});
+    }
     if ((types & kNumberTypes) != 0) choices.push_back(Number(value, (types & kFractionType) == 0));
     if ((types & kStringType) != 0) choices.push_back(String(value));
     if ((types & kArrayType) != 0) choices.push_back(Array(value));
@@ -269,8 +271,9 @@ class SchemaLowering {
     }
     std::vector<std::string> with_formats = patterns;
     for (const SchemaJson* format : reader_.All(value, "format")) {
-      if (auto pattern = PatternOfFormat(format->get_ref<const std::string&>()))
+      if (auto pattern = PatternOfFormat(format->get_ref<const std::string&>())) {
         with_formats.push_back(*pattern);
+      }
     }
     const TermId string = syntax_.String(with_formats, length);
     // Zod's patterns say what it means by a format, such as a time without a zone.

@@ -252,10 +252,12 @@ Counts SchemaReader::CountsOf(const Description& description, const std::string&
     return static_cast<int>(std::min<double>(value->get<double>(), kNoLimit - 1));
   };
   Counts counts;
-  for (const SchemaJson* value : All(description, min))
+  for (const SchemaJson* value : All(description, min)) {
     counts.min = std::max(counts.min, count(value));
-  for (const SchemaJson* value : All(description, max))
+  }
+  for (const SchemaJson* value : All(description, max)) {
     counts.max = std::min(counts.max, count(value));
+  }
   return counts;
 }
 

@@ -66,8 +66,9 @@ TermId Speller::Utf8Bytes(const CharSet& set, char32_t base, int num_following, 
   }
   std::vector<TermId> choices;
   choices.reserve(by_rest.size());
-  for (const auto& [rest, bytes] : by_rest)
+  for (const auto& [rest, bytes] : by_rest) {
     choices.push_back(terms_.Then(terms_.Bytes(bytes), rest));
+  }
   return terms_.AnyOf(choices);
 }
 

@@ -52,8 +52,9 @@ Vocabulary::Vocabulary(const Tokenizer& tokenizer, int size)
   }
   trie_without_plain_ = MakeTrie(others);
   for (int length = 1; length <= kMaxPlainCharacters; ++length) {
-    for (int i = 0; i < MaskWords(size); ++i)
+    for (int i = 0; i < MaskWords(size); ++i) {
       plain_masks_[length][i] |= plain_masks_[length - 1][i];
+    }
   }
 }
 
