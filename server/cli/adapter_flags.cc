@@ -92,7 +92,7 @@ void PrepareAdapters(ServeFlags& flags) {
   if (!wanted) return;
   int needed_rank = kDefaultLoraRank;
   for (AdapterFlags::Module& module : adapters.modules) {
-    module.path = FetchAdapter(module.path);
+    module.path = FetchAdapter(module.path, flags.log_format);
     needed_rank = std::max(needed_rank, LargestPeftRank(module.path));
   }
   flags.backend.max_adapters = adapters.max_loras;

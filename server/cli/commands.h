@@ -1,5 +1,5 @@
 // The subcommands of `nibble`. Each adds its flags to the program and runs when it is chosen,
-// throwing on failure.
+// throwing on failure. One that has told the user already throws CLI::RuntimeError with its status.
 #pragma once
 
 #include <CLI/CLI.hpp>

@@ -5,9 +5,13 @@
 #include <filesystem>
 #include <string>
 
+#include "server/service/log.h"
+
 namespace nibble {
 
-std::filesystem::path FetchModel(const std::string& model, const std::string& revision);
-std::filesystem::path FetchAdapter(const std::string& adapter);
+// Where the log is JSON, progress goes into it, since a bar would stand among its lines.
+std::filesystem::path FetchModel(const std::string& model, const std::string& revision,
+                                 LogFormat log_format = LogFormat::kText);
+std::filesystem::path FetchAdapter(const std::string& adapter, LogFormat log_format);
 
 }  // namespace nibble

@@ -69,6 +69,8 @@ int RunProgram(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return RunProgram(argc, argv);
+  } catch (const CLI::RuntimeError& told) {
+    return told.get_exit_code();
   } catch (const CLI::ParseError& error) {
     return Fail(std::string(error.what()) + " (see --help)", kExitUsage);
   } catch (const std::exception& error) {

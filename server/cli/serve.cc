@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <memory>
 
 #include "server/cli/adapter_flags.h"
@@ -56,7 +57,7 @@ void Serve(ServeFlags flags) {
   ExitOnStopSignal();
   CheckPorts(flags);
   const std::unique_ptr<tuning::Store> store = PrepareTuning(flags);
-  const std::filesystem::path folder = FetchModel(flags.model, flags.revision);
+  const std::filesystem::path folder = FetchModel(flags.model, flags.revision, flags.log_format);
   PrepareAdapters(flags);
 
   const auto start = std::chrono::steady_clock::now();
@@ -93,9 +94,12 @@ void Serve(ServeFlags flags) {
 void ServeAndLogFailure(const ServeFlags& flags) {
   try {
     Serve(flags);
+  } catch (const CLI::ParseError&) {
+    throw;  // A wrong setting is always told in text: most are found before the format is known.
   } catch (const std::exception& failure) {
-    if (flags.log_format == LogFormat::kJson) spdlog::critical("{}", failure.what());
-    throw;
+    if (flags.log_format != LogFormat::kJson) throw;
+    spdlog::critical("{}", failure.what());
+    throw CLI::RuntimeError(EXIT_FAILURE);
   }
 }
 

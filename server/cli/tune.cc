@@ -164,7 +164,7 @@ void Tune(TuneFlags& flags) {
       fmt::format("The job goes on in the server.\n  nibble tune{0} --follow {1}\n  nibble tune{0} "
                   "--cancel {1}\n",
                   TuneServerWords(flags.server), id));
-  std::exit(128 + SIGINT);
+  throw CLI::RuntimeError(128 + SIGINT);
 }
 
 // A flag that is sent as it is, and checked by the server.

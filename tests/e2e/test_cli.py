@@ -285,6 +285,14 @@ def test_a_signal_during_the_download_ends_it(hub):
     assert process.returncode == 0
 
 
+def test_a_json_log_has_the_download_and_the_failure_as_json(hub):
+    result = nibble("serve", "owner/model", "--log-format=json", env=hub.env)
+    lines = [json.loads(line) for line in result.stderr.splitlines()]
+    assert "downloading model.safetensors: 100% of 0.0 MB" in [line["message"] for line in lines]
+    assert (result.returncode, lines[-1]["level"]) == (1, "critical")
+    assert "config.json" in lines[-1]["message"]
+
+
 def test_download_prints_the_folder_alone(hub, tmp_path):
     commit = hub.push({**hub.commits[hub.refs["main"]], "model.safetensors": b"older"}, ref="v1")
     result = nibble("download", "owner/model", "--revision=v1", env=hub.env)
