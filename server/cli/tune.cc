@@ -140,6 +140,10 @@ void Tune(TuneFlags& flags) {
   if (flags.file.empty() && flags.follow.empty() && flags.cancel.empty()) {
     throw CLI::RequiredError("FILE, --follow or --cancel");
   }
+  // The key must not go out in plain text when TLS was asked for.
+  if (!flags.server.ca_file.empty() && !flags.server.url.starts_with("https://")) {
+    throw CLI::ValidationError("with --ca-file, --url must begin with https://");
+  }
   if (flags.server.api_key.empty()) flags.server.api_key = TuneKeyFromEnvironment();
   std::signal(SIGPIPE, SIG_IGN);
   const TuningClient client(flags.server);

@@ -96,7 +96,10 @@ nlohmann::json TuningClient::Call(const std::string& path, bool sends_json,
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, kTuningStallSeconds);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &AppendTuningReply);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
-  if (!server_.ca_file.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, server_.ca_file.c_str());
+  if (!server_.ca_file.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, server_.ca_file.c_str());
+    curl_easy_setopt(curl, CURLOPT_CAPATH, nullptr);  // Or the system's would be trusted as well.
+  }
   prepare(curl);
 
   const CURLcode result = curl_easy_perform(curl);

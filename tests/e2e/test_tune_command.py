@@ -102,6 +102,7 @@ def test_failures_are_explained(tuner, data, tmp_path):
         (tune(tuner), 2, "FILE, --follow or --cancel"),
         (tune(tuner, tmp_path / "absent"), 2, "absent"),
         (tune(tuner, data, "--learning-rate=nan"), 2, "must be finite"),
+        (tune(tuner, data, "--ca-file", data), 2, "must begin with https://"),
         (tune(tuner, data, key="wrong"), 1, "--api-key"),
         (turned_off, 1, "--enable-fine-tuning"),
         (tune(tuner, data, "--lora-rank=999"), 1, "lora_rank"),
