@@ -117,9 +117,14 @@ std::string Printable(const std::string& text) {
   auto clean = nlohmann::json::parse(DumpJson(text, -1)).get<std::string>();
   std::replace_if(
       clean.begin(), clean.end(), [](unsigned char c) { return c < ' ' || c == 0x7F; }, ' ');
+  // The C1 controls, U+0080 to U+009F.
+  for (size_t at = 0; (at = clean.find('\xc2', at)) != std::string::npos; ++at) {
+    if (static_cast<unsigned char>(clean[at + 1]) < 0xa0) clean.replace(at, 2, " ");
+  }
   for (const char* not_xml : {"\uFFFE", "\uFFFF"}) {
-    for (size_t at = 0; (at = clean.find(not_xml, at)) != std::string::npos;)
+    for (size_t at = 0; (at = clean.find(not_xml, at)) != std::string::npos;) {
       clean.replace(at, 3, " ");
+    }
   }
   return clean;
 }

@@ -210,7 +210,7 @@ def test_a_prompt_of_many_megabytes_arrives_whole(mock, bench):
 def test_each_kind_of_failure_is_counted(mock, bench):
     mock.replies += [
         (429, json.dumps({"error": {"message": "full"}})),
-        (502, "\x1b[2JBad\nGateway"),
+        (502, "\x1b[2JBad\nGateway\x9b2J°"),
         (200, events(TEXT, {"error": {"message": "on fire"}})),
         (200, events(TEXT)),
         (200, "data: {\n\n"),
@@ -219,12 +219,12 @@ def test_each_kind_of_failure_is_counted(mock, bench):
     assert column(result, "completed", "failed", "output_tokens") == [(2, 10, 6)]
     assert result.points[0]["errors"] == {
         "HTTP 429: full": 2,
-        "HTTP 502: \x1b[2JBad\nGateway": 2,
+        "HTTP 502: \x1b[2JBad\nGateway\x9b2J°": 2,
         "the stream failed: on fire": 2,
         "the reply is not a stream that ends in [DONE] or a finish_reason": 2,
         "an event is not a JSON object": 2,
     }
-    assert "2 x HTTP 502:  [2JBad Gateway\n" in result.stdout
+    assert "2 x HTTP 502:  [2JBad Gateway 2J°\n" in result.stdout
 
 
 def test_the_chart_keeps_a_models_name_as_text(mock, bench, tmp_path):
