@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/base/error.h"
+#include "server/cli/common_flags.h"
 #include "server/http/wire/tls.h"
 #include "server/service/keys.h"
 
@@ -14,16 +15,9 @@ namespace {
 void AddKeyFlag(CLI::App& command, const std::string& name, std::vector<std::string>& keys,
                 const std::string& help) {
   command.add_option(name, keys, help + "; repeat for several")
-      ->check([](const std::string& key) { return key.empty() ? "must not be empty" : ""; })
+      ->check(CheckNotEmpty)
       ->allow_extra_args(false)
       ->type_name("KEY");
-}
-
-void AddAccessFileFlag(CLI::App& command, const std::string& name, std::string& path,
-                       const std::string& help) {
-  command.add_option(name, path, help)
-      ->check(CLI::Validator(CLI::ExistingFile).description(""))
-      ->type_name("FILE");
 }
 
 void AddKeysOfFile(const std::string& path, std::vector<std::string>& keys) {
@@ -37,14 +31,14 @@ void AddAccessFlags(CLI::App& command, ServeFlags& flags) {
   command.option_defaults()->group("Access");
   AccessFiles& files = flags.access_files;
   AddKeyFlag(command, "--api-key", flags.service.api_keys, "Require this key");
-  AddAccessFileFlag(command, "--api-key-file", files.api_keys, "More API keys, one a line");
+  AddFileFlag(command, "--api-key-file", files.api_keys, "More API keys, one a line");
   AddKeyFlag(command, "--admin-key", flags.service.admin_keys,
              "Require this key for adapters, files and jobs");
-  AddAccessFileFlag(command, "--admin-key-file", files.admin_keys, "More admin keys, one a line");
-  AddAccessFileFlag(command, "--ssl-certfile", files.certificate,
-                    "Speak TLS on both ports, with this certificate chain in PEM");
-  AddAccessFileFlag(command, "--ssl-keyfile", files.private_key,
-                    "Its private key, unless that is in the same file");
+  AddFileFlag(command, "--admin-key-file", files.admin_keys, "More admin keys, one a line");
+  AddFileFlag(command, "--ssl-certfile", files.certificate,
+              "Speak TLS on both ports, with this certificate chain in PEM");
+  AddFileFlag(command, "--ssl-keyfile", files.private_key,
+              "Its private key, unless that is in the same file");
 }
 
 void ReadAccessFiles(ServeFlags& flags) {

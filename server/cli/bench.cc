@@ -9,6 +9,7 @@
 #include "server/bench/sweep.h"
 #include "server/cli/client_flags.h"
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/stop_signal.h"
 
 namespace nibble {
@@ -29,16 +30,13 @@ CLI::Validator Between(double low, double high) {
   return {check, ""};
 }
 
-// An unset shell variable must not quietly choose another server, or other prompts.
-std::string CheckGiven(const std::string& text) { return text.empty() ? "must not be empty" : ""; }
-
 void AddTargetFlags(CLI::App& command, bench::SweepOptions& options) {
   command.option_defaults()->group("Server");
   CLI::Option* const url =
       command.add_option("--url", options.url, "An OpenAI-style server")->capture_default_str();
   command.add_option("--grpc", options.grpc_address, "Use nibble's gRPC API at this address")
       ->type_name("HOST:PORT")
-      ->check(CheckGiven)
+      ->check(CheckNotEmpty)
       ->excludes(url);
   AddClientFlags(command, options.access);
   command
@@ -82,7 +80,7 @@ void AddPromptFlags(CLI::App& command, bench::SweepOptions& options) {
   add_length("--output-len", shape.output_len, 1, "Tokens of each reply");
   command.add_option("--prompts", options.prompt_file, "JSON lines, in place of random prompts")
       ->type_name("FILE")
-      ->check(CheckGiven)
+      ->check(CheckNotEmpty)
       ->excludes(input)
       ->excludes(prefix);
   command.add_flag("--chat", shape.chat, "Send each prompt as a user's message");

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "server/cli/common_flags.h"
+
 namespace nibble {
 namespace {
 
@@ -12,11 +14,14 @@ constexpr const char* kClientKeyVariable = "NIBBLE_API_KEY";
 // The variable may be a server's, and so list several keys.
 std::string FirstKeyIfListed(const std::string& key) {
   const char* const listed = std::getenv(kClientKeyVariable);
-  if (listed == nullptr || key != listed) return key;
-  return CLI::detail::trim_copy(key.substr(0, key.find(',')));
+  return listed != nullptr && key == listed ? FirstKeyOf(key) : key;
 }
 
 }  // namespace
+
+std::string FirstKeyOf(const std::string& list) {
+  return CLI::detail::trim_copy(list.substr(0, list.find(',')));
+}
 
 std::string CheckClientKey(const std::string& key) {
   const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
@@ -29,11 +34,8 @@ void AddClientFlags(CLI::App& command, ClientAccess& access) {
       ->transform(FirstKeyIfListed)
       ->check(CheckClientKey);
   command.add_flag("--tls", access.tls, "Speak gRPC over TLS");
-  command
-      .add_option("--ca-file", access.ca_file,
-                  "Trust these certificates in place of the system's; implies --tls")
-      ->check(CLI::Validator(CLI::ExistingFile).description(""))
-      ->type_name("FILE");
+  AddFileFlag(command, "--ca-file", access.ca_file,
+              "Trust these certificates in place of the system's; implies --tls");
 }
 
 }  // namespace nibble

@@ -8,7 +8,10 @@
 
 namespace nibble {
 
-// What is wrong with it, or nothing. It is written into a header, which a line end would split.
+// Of a variable that lists keys, as a server's may.
+std::string FirstKeyOf(const std::string& list);
+
+// What is wrong with a key, or nothing. It is written into a header, which a line end would split.
 std::string CheckClientKey(const std::string& key);
 
 // `access` must outlive `command`.

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/fetch_model.h"
 
 namespace nibble {
@@ -19,7 +20,7 @@ void AddDownloadCommand(CLI::App& program) {
       .add_option("model", flags->model,
                   "A Hugging Face name, as owner/name, or owner/name:Q4_K_M for GGUF")
       ->required();
-  command.add_option("--revision", flags->revision, "Its branch, tag or commit");
+  AddRevisionFlag(command, flags->revision);
   command.callback(
       [flags] { std::cout << FetchModel(flags->model, flags->revision).string() << '\n'; });
 }

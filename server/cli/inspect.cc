@@ -16,6 +16,7 @@
 #include "engine/model/open_model.h"
 #include "kernels/cpu/attention.h"
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/format_bytes.h"
 #include "server/cli/serve_flags.h"
 
@@ -108,7 +109,7 @@ void AddInspectCommand(CLI::App& program) {
       *program.add_subcommand("inspect", "Say what a model needs, and whether it can be served");
   command.add_option("model", flags->model, "A folder, its config.json, a GGUF file or a hub name")
       ->required();
-  command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
+  AddRevisionFlag(command, flags->revision);
   AddQuantizationFlag(command, flags->quantization);
   command.callback([flags] { Inspect(*flags); });
 }

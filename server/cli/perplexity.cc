@@ -14,6 +14,7 @@
 #include "engine/model/open_model.h"
 #include "engine/text/user_text.h"
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/fetch_model.h"
 #include "server/cli/progress_line.h"
 #include "server/cli/serve_flags.h"
@@ -97,7 +98,7 @@ void AddPerplexityCommand(CLI::App& program) {
       "perplexity", "Measure how well a model predicts a text, and how far it is from another");
   command.add_option("model", flags->model, "Any model that `nibble serve` takes")->required();
   command.add_option("file", flags->file, "The text")->required();
-  command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
+  AddRevisionFlag(command, flags->revision);
   command.add_option("--reference", flags->reference, "Compare with this model, as it is stored")
       ->type_name("MODEL");
   AddQuantizationFlag(command, flags->quantization);

@@ -18,6 +18,7 @@
 #include "engine/quantize/quantizer.h"
 #include "engine/text/user_text.h"
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/fetch_model.h"
 #include "server/cli/format_bytes.h"
 #include "server/cli/progress_line.h"
@@ -114,7 +115,7 @@ void AddQuantizeCommand(CLI::App& program) {
   command.add_option("-o,--output", flags->output, "The folder to make")
       ->required()
       ->type_name("DIR");
-  command.add_option("--revision", flags->revision, "A branch, tag or commit on the hub");
+  AddRevisionFlag(command, flags->revision);
   command
       .add_option("--group-size", flags->options.group_size,
                   "Weights that share a scale: a multiple of 32 that divides each layer's width")

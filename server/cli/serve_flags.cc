@@ -6,6 +6,7 @@
 
 #include "server/cli/access_flags.h"
 #include "server/cli/adapter_flags.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/settings.h"
 #include "server/cli/tuning_flags.h"
 #include "server/cli/vllm_flags.h"
@@ -35,10 +36,6 @@ void AddChoice(CLI::App& command, const std::string& name, Value& value,
   }
 }
 
-std::string CheckNotEmpty(const std::string& text) {
-  return text.empty() ? "must not be empty" : "";
-}
-
 std::string CheckShare(const std::string& text) {
   const double share = std::strtod(text.c_str(), nullptr);
   return share > 0 && share <= 1 ? "" : "must be above 0 and at most 1, not " + text;
@@ -47,7 +44,7 @@ std::string CheckShare(const std::string& text) {
 void AddModelFlags(CLI::App& command, ServeFlags& flags) {
   command.option_defaults()->group("Model");
   command.add_option("model,--model", flags.model, "A folder, or a Hugging Face name");
-  command.add_option("--revision", flags.revision, "A branch, tag or commit on the hub");
+  AddRevisionFlag(command, flags.revision);
   command
       .add_option("--served-model-name", flags.service.model_names,
                   "The names that requests may use; by default, the model as given")
@@ -62,9 +59,7 @@ void AddModelFlags(CLI::App& command, ServeFlags& flags) {
           "--max-model-len", set_context,
           "Tokens of prompt and output; by default, as much of the model's context as fits")
       ->type_name("N");
-  command.add_option("--chat-template", flags.chat_template_file, "Use this Jinja template")
-      ->check(CLI::Validator(CLI::ExistingFile).description(""))
-      ->type_name("FILE");
+  AddFileFlag(command, "--chat-template", flags.chat_template_file, "Use this Jinja template");
 }
 
 void AddNetworkFlags(CLI::App& command, ServeFlags& flags) {
@@ -156,9 +151,7 @@ void AddDeviceFlags(CLI::App& command, BackendOptions& backend) {
 }
 
 void AddServeFlags(CLI::App& command, ServeFlags& flags) {
-  command.add_option("--config", flags.config_file, "A TOML file whose keys are these flags")
-      ->check(CLI::Validator(CLI::ExistingFile).description(""))
-      ->type_name("FILE")
+  AddFileFlag(command, "--config", flags.config_file, "A TOML file whose keys are these flags")
       ->configurable(false);
   AddModelFlags(command, flags);
   AddNetworkFlags(command, flags);

@@ -14,6 +14,7 @@
 #include "engine/base/error.h"
 #include "server/cli/client_flags.h"
 #include "server/cli/commands.h"
+#include "server/cli/common_flags.h"
 #include "server/cli/stop_signal.h"
 #include "server/cli/terminal.h"
 #include "server/cli/tuning_client.h"
@@ -35,16 +36,15 @@ struct TuneFlags {
   nlohmann::json job = {{"model", ""}};  // The request, but for its files.
 };
 
-// The first of a list, which is how the server takes several.
 std::string TuneKeyFromEnvironment() {
   for (const char* name : {"NIBBLE_ADMIN_KEY", "NIBBLE_API_KEY"}) {
     const char* const value = std::getenv(name);
     if (value == nullptr || *value == '\0') continue;
-    const std::string keys = value;
-    if (const std::string fault = CheckClientKey(keys); !fault.empty()) {
+    std::string key = FirstKeyOf(value);
+    if (const std::string fault = CheckClientKey(key); !fault.empty()) {
       throw CLI::ValidationError(name, fault);
     }
-    return keys.substr(0, keys.find(','));
+    return key;
   }
   return "";
 }
@@ -187,8 +187,7 @@ CLI::Option* AddJobFlag(CLI::App& command, TuneFlags& flags, const std::string& 
 
 void AddTuneJobFlags(CLI::App& command, TuneFlags& flags) {
   command.option_defaults()->group("Job");
-  command.add_option("--validation-file", flags.validation_file, "Conversations to measure on")
-      ->check(CLI::ExistingFile)
+  AddFileFlag(command, "--validation-file", flags.validation_file, "Conversations to measure on")
       ->needs("FILE");
   AddJobFlag<std::string>(command, flags, "--model", "/model",
                           "By default, the one that is served");
@@ -232,8 +231,8 @@ void AddTuneCommand(CLI::App& program) {
       .add_option("--api-key", flags->server.api_key,
                   "Its admin key; by default NIBBLE_ADMIN_KEY, or else NIBBLE_API_KEY")
       ->check(CheckClientKey);
-  command.add_option("--ca-file", flags->server.ca_file, "The certificate to trust, as PEM")
-      ->check(CLI::ExistingFile);
+  AddFileFlag(command, "--ca-file", flags->server.ca_file,
+              "Trust these certificates in place of the system's");
   AddTuneJobFlags(command, *flags);
   command.callback([flags] { Tune(*flags); });
 }
