@@ -88,9 +88,8 @@ def read_into_cache(file: Path) -> None:
 
 
 def memory_figures(server: Server) -> Figures:
-    status = Path(f"/proc/{server.process_id}/status").read_text()
     names = {"Resident memory, MB": "VmRSS", "Peak resident memory, MB": "VmHWM"}
-    return {name: int(find(rf"{key}:\s+(\d+)", status)) * 1024 / 1e6 for name, key in names.items()}
+    return {name: server.memory(key) / 1e6 for name, key in names.items()}
 
 
 @dataclass(frozen=True)

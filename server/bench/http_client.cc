@@ -59,8 +59,9 @@ class Transfer {
     if (!failure_.empty()) return failure_;
     if (result != CURLE_OK) return curl_easy_strerror(result);
     if (Status() != kHttpOk) return fmt::format("HTTP {}: {}", Status(), OpenAiErrorMessage(body_));
-    if (trace_ && !whole_)
+    if (trace_ && !whole_) {
       return "the reply is not a stream that ends in [DONE] or a finish_reason";
+    }
     return "";
   }
 

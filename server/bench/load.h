@@ -13,9 +13,8 @@ namespace nibble::bench {
 
 // One of `concurrency` and `rate` is 0.
 struct Load {
-  int concurrency =
-      0;            // A closed loop: this many requests are open, and one follows each that ends.
-  double rate = 0;  // Poisson arrivals a second, whatever the server does.
+  int concurrency = 0;  // A closed loop: so many are open, and one follows each that ends.
+  double rate = 0;      // Poisson arrivals a second, whatever the server does.
   int num_prompts = 0;
   double max_seconds = 0;  // Then the open requests are cut.
   uint64_t seed = 0;       // Of the arrivals.

@@ -98,8 +98,9 @@ void RunSweep(const SweepOptions& options, const std::function<bool()>& interrup
                           : MakeGrpcClient(options.grpc_address, options.access);
   Report report = StartReport(options, *client);
   // A wrong path should show before the test, not after it.
-  for (const auto& path : {options.json_file, options.svg_file})
+  for (const auto& path : {options.json_file, options.svg_file}) {
     WriteOutput(path, "", std::ios::app);
+  }
   std::cout << fmt::format("{} at {}: {}, seed {}\n", Printable(report.options.model),
                            Printable(report.server), DescribePrompts(report), report.seed)
             << std::flush;
@@ -124,8 +125,9 @@ void RunSweep(const SweepOptions& options, const std::function<bool()>& interrup
   }
   WriteOutput(options.json_file, FormatJson(report), std::ios::trunc);
   WriteOutput(options.svg_file, DrawChart(report), std::ios::trunc);
-  if (num_failed > 0)
+  if (num_failed > 0) {
     throw Error(ErrorKind::kUnavailable, fmt::format("requests failed: {}", num_failed));
+  }
 }
 
 }  // namespace nibble::bench

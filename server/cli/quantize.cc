@@ -51,9 +51,8 @@ void CatchInterrupts() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-void RefuseGgufSource(const std::filesystem::path& source) {
-  if (std::filesystem::is_directory(source) && std::filesystem::exists(source / "config.json"))
-    return;
+void RequireConfigFolder(const std::filesystem::path& source) {
+  if (std::filesystem::exists(source / "config.json")) return;
   throw Error(ErrorKind::kInvalidArgument,
               source.string() +
                   " is not a folder with config.json; quantize the model's 16-bit "
@@ -64,7 +63,7 @@ void RefuseGgufSource(const std::filesystem::path& source) {
 std::filesystem::path FetchQuantizable(const QuantizeFlags& flags) {
   const std::filesystem::path outline =
       ResolveModelConfig(flags.model, flags.revision, HubOptions::FromEnvironment());
-  RefuseGgufSource(outline);
+  RequireConfigFolder(outline);
   CheckQuantizable(OutlineModel(outline, Quantization::kNone).program, flags.options.group_size);
   return FetchModel(flags.model, flags.revision);
 }

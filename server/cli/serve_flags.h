@@ -57,8 +57,8 @@ struct ServeFlags {
   HttpOptions http;
   AccessFiles access_files;
   int max_connections = 0;  // 0 is the transports' own limit, or more for a long queue.
-  int shutdown_delay_seconds = 0;
   int grpc_port = GrpcOptions().port;
+  int shutdown_delay_seconds = 0;
   int shutdown_seconds = 25;  // Kubernetes kills a pod 30 s after it asked it to stop.
   spdlog::level::level_enum log_level = spdlog::level::info;
   LogFormat log_format = LogFormat::kText;

@@ -177,8 +177,9 @@ std::vector<std::string> RespellFlags(const CLI::App& program, std::vector<std::
     for (const auto& [short_name, long_name] : kShortFlags) {
       if (name == short_name) name = long_name;
     }
-    if (name.starts_with("--") && chosen.front()->get_option_no_throw(name) != nullptr)
+    if (name.starts_with("--") && chosen.front()->get_option_no_throw(name) != nullptr) {
       word.replace(0, size, name);
+    }
   }
   return words;
 }
