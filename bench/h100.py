@@ -51,14 +51,15 @@ class Scale:
     sampled_streams: tuple[int, ...]
     prefill_len: int
     stalled_streams: int
+    stalled_len: int  # Their output, which must outlast the arriving prompt.
     arriving_len: int
     chart_len: int  # Of prompts and of outputs.
 
 
 # A stream gains a token for about every 2,000 that later prompts prefill, so the first of 256 has
 # some 130 when the last begins. All streams decode only for the rest of its output.
-FULL = Scale(1024, {1: 256, 16: 160, 64: 128, 256: 208}, (1, 64), 2048, 16, 8192, 48)
-QUICK = Scale(32, {1: 8, 4: 8}, (1,), 64, 2, 128, 4)
+FULL = Scale(1024, {1: 256, 16: 160, 64: 128, 256: 208}, (1, 64), 2048, 16, 8192, 8192, 48)
+QUICK = Scale(32, {1: 8, 4: 8}, (1,), 64, 2, 2000, 128, 4)
 
 
 def streams_text(streams: int) -> str:
@@ -152,7 +153,7 @@ class Measurements:
             concurrency=streams,
             num_prompts=streams,
             input_len=scale.context,
-            output_len=scale.arriving_len,  # They outlast its prefill, and are then interrupted.
+            output_len=scale.stalled_len,
         )
         all_started = server.num_first_tokens() + streams
         with running(command, log) as stalled:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import urllib.parse
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -21,14 +22,19 @@ PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 SELECTOR = re.compile(r"[\w:]+\{[^}]*\}")
 
 
-def evaluate(prometheus, query):
-    response = fetch(prometheus, "/api/v1/query?" + urllib.parse.urlencode({"query": query}))
-    assert response.status == 200, response.text
-    return json.loads(response.text)["data"]["result"]
+@dataclass
+class Prometheus:
+    address: str
+    time: float | None = None  # At which queries are evaluated. None is now.
 
+    def evaluate(self, query):
+        fields = {"query": query} | ({"time": self.time} if self.time else {})
+        response = fetch(self.address, "/api/v1/query?" + urllib.parse.urlencode(fields))
+        assert response.status == 200, response.text
+        return json.loads(response.text)["data"]["result"]
 
-def values_of(prometheus, query):
-    return [float(series["value"][1]) for series in evaluate(prometheus, query)]
+    def values_of(self, query):
+        return [float(series["value"][1]) for series in self.evaluate(query)]
 
 
 def config_for(server):
@@ -44,7 +50,8 @@ def config_for(server):
 
 @pytest.fixture(scope="module")
 def prometheus(model_dir, tmp_path_factory):
-    """The address of a Prometheus that has seen a server before and after some requests."""
+    """One that has seen a server before and after some requests. It is asked about the moment of
+    that scrape, since a later one may time out on a busy machine and leave every series stale."""
     folder = tmp_path_factory.mktemp("prometheus")
     address = f"127.0.0.1:{free_ports(1)[0]}"
     flags = (
@@ -58,12 +65,14 @@ def prometheus(model_dir, tmp_path_factory):
         (folder / "config.yml").write_text(config_for(server))
         with Daemon("prometheus", *flags) as daemon:
             daemon.wait_for_log("Server is ready")
-            wait_until(lambda: values_of(address, "up") == [1], "the server is scraped")
+            present = Prometheus(address)
+            wait_until(lambda: present.values_of("up") == [1], "the server is scraped")
             for _ in range(2):  # A text that repeats is guessed, and a second prompt is cached.
                 server.post("/v1/completions", prompt="a b c " * 8, max_tokens=8, temperature=0)
             counted = "vllm:request_generation_tokens_count"
-            wait_until(lambda: values_of(address, counted) == [2], "the requests are scraped")
-            yield address
+            scraped_at = f"timestamp({counted}) and {counted} == 2"
+            (moment,) = wait_until(lambda: present.values_of(scraped_at), "they are scraped")
+            yield Prometheus(address, moment)
 
 
 def test_promtool_accepts_the_configuration_and_its_rules():
@@ -83,16 +92,16 @@ def test_an_alert_reads_real_series_and_is_quiet_on_a_sound_server(prometheus, r
     selectors = SELECTOR.findall(rule["expr"])
     assert selectors
     for selector in selectors:
-        assert evaluate(prometheus, selector), selector
+        assert prometheus.evaluate(selector), selector
     if rule["alert"] != "NibbleFirstTokenIsSlow":  # That would time this machine.
-        assert evaluate(prometheus, rule["expr"]) == []
+        assert prometheus.evaluate(rule["expr"]) == []
 
 
 @pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
 def test_a_panel_has_numbers_and_the_labels_of_its_legend(prometheus, panel):
     for target in panel["targets"]:
         query = target["expr"].replace("$model", ".*").replace("$__rate_interval", "5m")
-        results = evaluate(prometheus, query)
+        results = prometheus.evaluate(query)
         assert results, query
         for series in results:
             assert math.isfinite(float(series["value"][1])), query
@@ -102,4 +111,4 @@ def test_a_panel_has_numbers_and_the_labels_of_its_legend(prometheus, panel):
 def test_the_autoscaler_gets_one_number_from_each_query(prometheus):
     scaler = render({"autoscaling": {"enabled": True, "prometheusUrl": "x"}})["ScaledObject"]
     queries = [trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"]]
-    assert [len(values_of(prometheus, query)) for query in queries] == [1, 1]
+    assert [len(prometheus.values_of(query)) for query in queries] == [1, 1]

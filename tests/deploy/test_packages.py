@@ -94,7 +94,10 @@ def write_version(sources, output, **env):
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, monkeypatch):
+    # Under a hook of git's, these would point every command at the real repository.
+    for name in [name for name in os.environ if name.startswith("GIT_")]:
+        monkeypatch.delenv(name)
     folder = tmp_path / "checkout"
     (folder / "cmake").mkdir(parents=True)
     (folder / "cmake/archived_commit").write_text("$Format:%H$\n")

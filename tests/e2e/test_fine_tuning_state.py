@@ -8,13 +8,12 @@ import random
 import resource
 import shutil
 import sqlite3
-import subprocess
 import time
 from pathlib import Path
 
 import openai
 import pytest
-from harness import BINARY, PATIENCE_SECONDS, Server, clean_environment, wait_until
+from harness import Server, nibble, wait_until
 from test_quantize import write_tiny_model
 from tuning import (
     ANSWER,
@@ -40,15 +39,8 @@ SOME_ID = "0123456789abcdef01234567"
 
 
 def refusal_to_start(state, *flags, status=1):
-    arguments = [*serve_arguments(), "--port=0", "--grpc-port=0", f"--state-dir={state}", *flags]
-    run = subprocess.run(
-        [BINARY, "serve", "--enable-fine-tuning", *arguments],
-        capture_output=True,
-        text=True,
-        env=clean_environment(),
-        timeout=PATIENCE_SECONDS,
-        check=False,
-    )
+    tuning = ("--enable-fine-tuning", f"--state-dir={state}")
+    run = nibble("serve", *serve_arguments(), *tuning, *flags)
     assert run.returncode == status, run.stderr
     return run.stderr
 
@@ -104,8 +96,9 @@ def test_kills_lose_nothing_and_change_nothing(tmp_path):
             job = job or wait_for_step(client, start_job(client, data, settings), 1)
             seen, events = events, events_of_job(client, job)
             assert events[: len(seen)] == seen
-            uploads = pool.submit(keep_uploading, server.client(), files)
-            time.sleep(moments.uniform(0, seconds / 8))
+            uploads = pool.submit(keep_uploading, client, files)
+            # The first kill comes at once, so that it falls within the job however fast that is.
+            time.sleep(moments.uniform(0, seconds / 8) if seen else 0)
             server.process.kill()
             uploads.result()
 

@@ -1,5 +1,6 @@
 """`nibble tune` and the SDK's example, against a server with a tiny model that trains at once."""
 
+import contextlib
 import json
 import os
 import pty
@@ -69,12 +70,14 @@ def test_it_follows_a_job_and_says_how_to_ask_the_model(tuner, data):
 def test_a_terminal_is_shown_the_curve_on_one_line(tuner, data):
     ours, theirs = pty.openpty()
     process = start(tuner, data, "--epochs=1", stderr=theirs)
-    process.communicate(timeout=PATIENCE_SECONDS)
-    shown = os.read(ours, 1 << 16).decode()
-    os.close(ours)
     os.close(theirs)
+    process.communicate(timeout=PATIENCE_SECONDS)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # Its end is EIO.
+        while piece := terminal.read(4096):
+            shown += piece
     assert process.returncode == 0
-    assert re.search(r"\r\x1b\[Kstep 3/4 [▁-█]{3} loss [^\n]*\r\x1b\[Kstep 4/4", shown)
+    assert re.search(r"\r\x1b\[Kstep 3/4 [▁-█]{3} loss [^\n]*\r\x1b\[Kstep 4/4", shown.decode())
 
 
 def test_ctrl_c_leaves_the_job_and_says_how_to_follow_or_cancel_it(tuner, data):

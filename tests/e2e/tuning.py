@@ -3,22 +3,21 @@
 import json
 from pathlib import Path
 
-from harness import Server, wait_until
+from harness import TINY_MODEL, Server, wait_until
 
-TINY = Path(__file__).parent / "quantized_v1"
 TEMPLATE = Path(__file__).parent / "state_v1/chat_template.jinja"
 QUESTION = [{"role": "user", "content": "Is 7 fine?"}]
 ANSWER = "yes"
 
 
-def serve_arguments(model=TINY):
+def serve_arguments(model=TINY_MODEL):
     return (
         *(model, "--device=cpu", "--threads=1", "--kv-cache-tokens=1024"),
         *("--served-model-name=tiny", f"--chat-template={TEMPLATE}"),
     )
 
 
-def serve_tuner(state, *flags, model=TINY):
+def serve_tuner(state, *flags, model=TINY_MODEL):
     return Server(*serve_arguments(model), "--enable-fine-tuning", f"--state-dir={state}", *flags)
 
 
