@@ -1,5 +1,6 @@
 #include "engine/base/files.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -8,8 +9,18 @@
 #include <system_error>
 
 #include "engine/base/error.h"
+#include "engine/base/ordered_json.h"
 
 namespace nibble {
+namespace {
+
+bool FitsLevels(const nlohmann::json& value, size_t levels) {
+  if (!value.is_structured()) return true;
+  const auto fits = [levels](const nlohmann::json& item) { return FitsLevels(item, levels - 1); };
+  return levels > 0 && std::all_of(value.begin(), value.end(), fits);
+}
+
+}  // namespace
 
 // Not through a stream, whose buffer would take a failed read for the end of the file.
 std::string ReadTextFile(const std::filesystem::path& path) {
@@ -29,11 +40,15 @@ std::string ReadTextFile(const std::filesystem::path& path) {
 }
 
 nlohmann::json ReadJsonFile(const std::filesystem::path& path) {
+  nlohmann::json value;
   try {
-    return nlohmann::json::parse(ReadTextFile(path));
+    value = nlohmann::json::parse(ReadTextFile(path));
   } catch (const nlohmann::json::exception& error) {
     throw Error(ErrorKind::kBadModel, path.string() + " is not valid JSON: " + error.what());
   }
+  if (FitsLevels(value, kMaxJsonDepth)) return value;
+  throw Error(ErrorKind::kBadModel,
+              path.string() + " nests deeper than " + std::to_string(kMaxJsonDepth) + " levels");
 }
 
 }  // namespace nibble

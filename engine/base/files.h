@@ -10,6 +10,7 @@ namespace nibble {
 // The file's bytes, less a leading UTF-8 byte order mark.
 std::string ReadTextFile(const std::filesystem::path& path);
 
+// Refuses more than kMaxJsonDepth levels, since copying or printing a value recurses.
 nlohmann::json ReadJsonFile(const std::filesystem::path& path);
 
 }  // namespace nibble

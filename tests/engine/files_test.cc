@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "tests/checkpoint/refusal.h"
@@ -25,6 +26,18 @@ TEST(TextFile, SaysWhyItCannotBeOpenedOrRead) {
   const TemporaryFolder folder;
   EXPECT_TRUE(IsRefused([&] { ReadTextFile(folder.path() / "none"); }, "none: No such file"));
   EXPECT_TRUE(IsRefused([&] { ReadTextFile(folder.path()); }, "Is a directory"));
+}
+
+TEST(JsonFile, HasAtMost64Levels) {
+  const TemporaryFolder folder;
+  const auto nested = [](size_t depth) {
+    return std::string(depth, '[') + std::string(depth, ']');
+  };
+  EXPECT_EQ(ReadJsonFile(folder.Write("deep", nested(64))).dump(), nested(64));
+  for (const size_t depth : {65, 100'000}) {
+    EXPECT_TRUE(IsRefused([&] { ReadJsonFile(folder.Write("deep", nested(depth))); },
+                          "deep nests deeper than 64 levels"));
+  }
 }
 
 }  // namespace
