@@ -15,9 +15,11 @@
 #include "engine/base/error.h"
 #include "grpc/health/v1/health.pb.h"
 #include "nibble/v1/inference.grpc.pb.h"
+#include "server/grpc/acceptor.h"
 #include "server/grpc/call.h"
 #include "server/grpc/inference_rpcs.h"
 #include "server/grpc/key_check.h"
+#include "server/service/quota.h"
 #include "server/service/service.h"
 
 namespace nibble {
@@ -38,8 +40,6 @@ void SetTransportLimits(const GrpcOptions& options, grpc::ServerBuilder& builder
       grpc::ResourceQuota().Resize(options.max_held_request_bytes).SetMaxThreads(32));
   // Clients reconnect by themselves.
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 600'000);
-  // By default a second server could take the same port, and silently share its calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   // Pings find clients that vanished and keep proxies from dropping a call that waits in the queue.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS,
@@ -56,15 +56,19 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const GrpcOptions& option
   return grpc::SslServerCredentials(tls);
 }
 
-std::string ListeningAddress(const GrpcOptions& options) {
-  const bool is_ipv6 = options.host.find(':') != std::string::npos;
-  return (is_ipv6 ? "[" + options.host + "]" : options.host) + ":" + std::to_string(options.port);
-}
-
 }  // namespace
 
 struct GrpcServer::State {
-  State(Service& service, const GrpcOptions& options) : site{service, options} {}
+  State(Service& service, const GrpcOptions& options)
+      : site{service, options},
+        acceptor(options.host, options.port, options.max_calls + kMaxSurplusConnections) {}
+
+  void Adopt(int listener, int connection) const {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = listener;
+    parameters.fd = connection;
+    entrance->HandleNewConnection(&parameters);
+  }
 
   // gRPC's health service is told the status; it does not ask.
   void PublishHealth() {
@@ -77,8 +81,9 @@ struct GrpcServer::State {
 
   CallSite site;
   const std::unique_ptr<grpc::Service> rpcs = MakeInferenceRpcs(site);
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance;
   std::unique_ptr<grpc::Server> server;
-  int port = 0;
+  Acceptor acceptor;
   bool ready = true;
 };
 
@@ -92,21 +97,23 @@ GrpcServer::GrpcServer(Service& service, const GrpcOptions& options)
   grpc::ServerBuilder builder;
   ConfigureReflection(service, builder);
   SetTransportLimits(options, builder);
-  const std::string address = ListeningAddress(options);
-  builder.AddListeningPort(address, CredentialsOf(options), &state_->port);
+  state_->entrance = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      CredentialsOf(options));
   builder.RegisterService(state_->rpcs.get());
   state_->server = builder.BuildAndStart();
-  if (!state_->server) {
-    throw Error(ErrorKind::kUnavailable, "cannot listen for gRPC on " + address +
-                                             ": the port is taken, or the address is not this " +
-                                             "machine's; choose another with --grpc-port");
-  }
+  if (!state_->server) throw Error(ErrorKind::kInternal, "gRPC could not start its server");
   state_->server->GetHealthCheckService()->SetServingStatus(v1::Inference::service_full_name(),
                                                             true);
   state_->PublishHealth();
+  state_->acceptor.Start({
+      .adopt = [this](int listener, int connection) { state_->Adopt(listener, connection); },
+      .note_refusal = [&service] { service.NoteRefusal(ErrorKind::kOverloaded, "", ""); },
+  });
 }
 
 GrpcServer::~GrpcServer() {
+  state_->acceptor.Stop();
   // The last replies get a moment to leave. Cancelled calls need the loop in order to end, and the
   // loop needs the server for its health reports.
   state_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
@@ -114,6 +121,6 @@ GrpcServer::~GrpcServer() {
   state_->site.loop.Stop();
 }
 
-int GrpcServer::port() const { return state_->port; }
+int GrpcServer::port() const { return state_->acceptor.port(); }
 
 }  // namespace nibble

@@ -19,7 +19,8 @@ struct GrpcOptions {
   int port = 50051;  // 0 takes any free port.
   std::optional<TlsIdentity> tls;
 
-  size_t max_calls = 16384;  // Open at once, over all connections.
+  // Open at once, over all connections, of which there may be kMaxSurplusConnections more.
+  size_t max_calls = 16384;
   int max_request_bytes = 32 << 20;
   size_t max_held_request_bytes = size_t{1} << 30;  // Of all that wait for a worker.
   std::chrono::milliseconds read_timeout = std::chrono::minutes(5);  // 32 MiB at 1 Mbit/s.

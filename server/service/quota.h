@@ -43,4 +43,7 @@ class Quota {
 // A request of up to this size draws no bytes, so that large ones cannot crowd it out.
 constexpr size_t kUnmeteredRequestBytes = size_t{64} << 10;
 
+// Connections that a port takes past its limit, so that they can probe or be told of that limit.
+constexpr size_t kMaxSurplusConnections = 1024;
+
 }  // namespace nibble

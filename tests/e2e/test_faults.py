@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import resource
 import struct
 import threading
 
@@ -129,3 +131,40 @@ def test_calls_past_the_limit_are_refused_until_a_place_is_free(start_tiny):
             wait_until(lambda: call.done() or code() == Code.RESOURCE_EXHAUSTED, "one is refused")
             assert not call.done() or call.code() == Code.RESOURCE_EXHAUSTED
         wait_until(lambda: code() == Code.OK, "the place is free")
+
+
+def answers_over_grpc(server):
+    """On a connection of its own."""
+    with connect(server, ("grpc.use_local_subchannel_pool", 1)) as channel:
+        ask = pb_grpc.InferenceStub(channel).GetModelInfo
+        return ask.future(pb.GetModelInfoRequest(), timeout=PATIENCE_SECONDS).code() == Code.OK
+
+
+def test_grpc_connections_past_the_limit_are_closed_until_a_place_is_free(start_tiny):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    server = start_tiny("--max-connections=2")
+    with contextlib.ExitStack() as stack:
+        for _ in range(2 + 1024):
+            last = stack.enter_context(server.open_socket(server.grpc_address))
+            assert last.recv(1)  # Of the server's HTTP/2 settings.
+        with server.open_socket(server.grpc_address) as surplus:
+            assert surplus.recv(1) == b""
+        assert server.metric("request_refused_total", reason="overloaded") == 1
+        last.close()
+        wait_until(lambda: answers_over_grpc(server), "the place is free")
+
+
+def test_both_ports_outlast_a_shortage_of_descriptors(start_tiny):
+    server = start_tiny()
+    pid = server.process.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    few = len(os.listdir(f"/proc/{pid}/fd")) + 8
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (few, limits[1]))
+    with contextlib.ExitStack() as stack:
+        for address in [server.grpc_address, server.http_address] * 32:
+            stack.enter_context(server.open_socket(address))
+        wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) >= few, "none is left")
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert server.request("/health").status == 200
+    assert answers_over_grpc(server)

@@ -8,9 +8,6 @@
 
 namespace nibble::http {
 
-// Connections past the limit, which are kept just long enough to be refused or to probe.
-constexpr size_t kMaxSurplusConnections = 1024;
-
 struct Site {
   const HttpOptions options;
   const Handler* handler = nullptr;  // Set before the first connection.
