@@ -82,7 +82,12 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
   }
 
   void OnDone() final {
-    OnLoop([this] { self_.reset(); });
+    OnLoop([this] {
+      // Or a busy server would hold the timers of all its calls of the last minutes.
+      setting_.site.loop.Cancel(read_timer_);
+      setting_.site.loop.Cancel(stall_timer_);
+      self_.reset();
+    });
   }
 
  protected:
@@ -117,8 +122,8 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
  private:
   // Runs `task` on the loop, unless the call is gone by then.
   template <typename Task>
-  void OnLoop(Task task, std::chrono::milliseconds delay = {}) {
-    setting_.site.loop.Post(
+  TaskLoop::Ticket OnLoop(Task task, std::chrono::milliseconds delay = {}) {
+    return setting_.site.loop.Post(
         [weak = weak_self_, task = std::move(task)] {
           if (const auto alive = weak.lock()) task();
         },
@@ -147,9 +152,12 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
                                               std::to_string(options.max_calls) +
                                               " open calls; try again later");
     });
-    if (!status.ok()) return OnLoop([this, status] { End(status); });
+    if (!status.ok()) {
+      OnLoop([this, status] { End(status); });
+      return;
+    }
     this->StartRead(request_.get());
-    OnLoop(
+    read_timer_ = OnLoop(
         [this] {
           if (!reading_ || ended_) return;
           service().NoteRefusal(ErrorKind::kInvalidArgument, request_id_, setting_.method);
@@ -191,7 +199,7 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
   }
 
   void WatchForStall() {
-    OnLoop(
+    stall_timer_ = OnLoop(
         [this, num_writes_then = num_writes_] {
           if (writing_ && num_writes_ == num_writes_then) return setting_.context.TryCancel();
           WatchForStall();
@@ -208,6 +216,8 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
       std::make_unique<Quota::Share>(setting_.site.request_bytes);
   std::shared_ptr<RpcCall> self_;  // Until gRPC has done with the call.
   std::weak_ptr<RpcCall> weak_self_;
+  TaskLoop::Ticket read_timer_;
+  TaskLoop::Ticket stall_timer_;
   int64_t num_writes_ = 0;
   bool reading_ = true;
   bool worked_ = false;

@@ -4,15 +4,20 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 namespace nibble {
 
 class TaskLoop {
  public:
+  // When a task is due, and its number. Those start at 1, so an empty ticket names no task.
+  using Ticket = std::pair<std::chrono::steady_clock::time_point, uint64_t>;
+
   TaskLoop();
   ~TaskLoop() { Stop(); }
 
@@ -20,14 +25,17 @@ class TaskLoop {
   void Stop();
 
   // From any thread. `task` must not throw.
-  void Post(std::function<void()> task, std::chrono::milliseconds delay = {});
+  Ticket Post(std::function<void()> task, std::chrono::milliseconds delay = {});
+  // Drops the task, unless it has begun.
+  void Cancel(Ticket ticket);
 
  private:
   void Run();
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::multimap<std::chrono::steady_clock::time_point, std::function<void()>> tasks_;
+  std::map<Ticket, std::function<void()>> tasks_;
+  uint64_t num_posted_ = 0;
   bool stopping_ = false;
   std::thread thread_;
 };
