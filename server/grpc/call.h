@@ -93,6 +93,8 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
  protected:
   // What it throws refuses the call.
   virtual void Work(const Request& request) = 0;
+  // Whether Work would have to read a tuned model first.
+  virtual bool MustRead(const Request& /*request*/) const { return false; }
   // Follows Work, each write and each Wake. It may Write or End, and what it throws ends the call.
   virtual void Advance() = 0;
 
@@ -175,7 +177,8 @@ class RpcCall : public grpc::ServerBidiReactor<Request, Response> {
       throw Error(ErrorKind::kOverloaded,
                   "too many large requests wait to be read; try again shortly");
     }
-    service().Post([this] { WorkUnlessCancelled(); }, size);
+    const auto work = [this] { WorkUnlessCancelled(); };
+    MustRead(*request_) ? service().PostReading(work) : service().Post(work, size);
   }
 
   void WorkUnlessCancelled() {

@@ -23,6 +23,10 @@ class GenerationCall : public GenerateRpc {
   std::unique_ptr<Generation> generation_;
 
  private:
+  bool MustRead(const v1::GenerateRequest& message) const final {
+    return service().adapters().MustRead(message.model());
+  }
+
   void Work(const v1::GenerateRequest& message) final {
     GenerateRequest request = FromProto(message);
     request.request_id = request_id();

@@ -27,14 +27,12 @@ ErrorKind KindOfStatus(int status) {
   return status == 429 ? ErrorKind::kOverloaded : ErrorKind::kInvalidArgument;
 }
 
-std::unique_ptr<Responder> AnswerOrNoteRefusal(const Route& route, const Call& call) {
-  try {
-    return route.answer(call);
-  } catch (const Error& error) {
+Refuser RefuserOf(Service& service, const Route& route, const Request& request) {
+  return [&service, &route, id = request.id, dialect = DialectOf(request)](const Error& error) {
     const bool is_probe = route.access == Access::kOpen;
-    if (!is_probe) call.service.NoteRefusal(error.kind(), call.request.id, route.path);
-    return Immediately(ErrorResponse(error, DialectOf(call.request)));
-  }
+    if (!is_probe) service.NoteRefusal(error.kind(), id, route.path);
+    return ErrorResponse(error, dialect);
+  };
 }
 
 }  // namespace
@@ -93,14 +91,14 @@ class Gate final : public Handler {
   std::unique_ptr<Responder> Start(Request request) const override {
     RouteMatch match = FindRoute(request.method, request.path);
     const Route& route = *match.route;
-    const Dialect dialect = DialectOf(request);
-    Executor executor = ExecutorOf(route, request);
-    auto answer = [&service = service_, tuner = tuner_, disk = on_disk_, match = std::move(match),
-                   request = std::move(request)] {
-      return AnswerOrNoteRefusal(*match.route, {service, tuner, request, match.argument, disk});
+    Refuser refuse = RefuserOf(service_, route, request);
+    Executor executor = route.thread == Thread::kDisk ? on_disk_ : WorkersFor(request);
+    MakeResponder answer = [&service = service_, tuner = tuner_, disk = on_disk_, refuse,
+                            match = std::move(match), request = std::move(request)] {
+      return match.route->answer({service, tuner, request, match.argument, disk, refuse});
     };
-    if (route.thread == Thread::kConnection) return answer();
-    return OnWorker(std::move(executor), dialect, std::move(answer));
+    if (route.thread == Thread::kConnection) return MakeOrRefuse(answer, refuse);
+    return OnWorker(std::move(executor), std::move(answer), std::move(refuse));
   }
 
   Response Refuse(const Request& request, int status, const std::string& reason) const override {
@@ -131,15 +129,9 @@ class Gate final : public Handler {
     return denial && !other.empty() ? try_key(other) : denial;
   }
 
-  Executor ExecutorOf(const Route& route, const Request& request) const {
-    return [this, &route, id = request.id, size = request.body.size()](std::function<void()> task) {
-      try {
-        route.thread == Thread::kDisk ? on_disk_(std::move(task))
-                                      : service_.Post(std::move(task), size);
-      } catch (const Error& error) {
-        service_.NoteRefusal(error.kind(), id, route.path);
-        throw;
-      }
+  Executor WorkersFor(const Request& request) const {
+    return [this, size = request.body.size()](std::function<void()> task) {
+      service_.Post(std::move(task), size);
     };
   }
 

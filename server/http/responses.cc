@@ -106,10 +106,8 @@ class FixedResponder final : public Responder {
 
 class WorkerResponder final : public Responder {
  public:
-  using Make = std::function<std::unique_ptr<Responder>()>;
-
-  WorkerResponder(Executor executor, Dialect dialect, Make make)
-      : executor_(std::move(executor)), dialect_(dialect), make_(std::move(make)) {}
+  WorkerResponder(Executor executor, MakeResponder make, Refuser refuse)
+      : executor_(std::move(executor)), make_(std::move(make)), refuse_(std::move(refuse)) {}
 
   void Poll(Output& output, const Waker& wake) override {
     if (!slot_) Begin(wake);
@@ -124,7 +122,7 @@ class WorkerResponder final : public Responder {
 
  private:
   struct Slot {
-    Make make;  // Here and not in the task, so that the request's body goes when its client does.
+    MakeResponder make;  // Here and not in the task, so that a body goes when its client does.
     std::mutex mutex;
     std::unique_ptr<Responder> result;
   };
@@ -133,33 +131,23 @@ class WorkerResponder final : public Responder {
     slot_ = std::make_shared<Slot>();
     slot_->make = std::move(make_);
     try {
-      executor_([weak = std::weak_ptr(slot_), dialect = dialect_, wake] {
+      executor_([weak = std::weak_ptr(slot_), refuse = refuse_, wake] {
         const std::shared_ptr<Slot> slot = weak.lock();
         if (!slot) return;
         std::unique_ptr<Responder> result =
-            MakeOrExplain(std::exchange(slot->make, nullptr), dialect);
+            MakeOrRefuse(std::exchange(slot->make, nullptr), refuse);
         const std::lock_guard lock(slot->mutex);
         slot->result = std::move(result);
         wake();
       });
     } catch (const Error& error) {
-      result_ = Immediately(ErrorResponse(error, dialect_));
-    }
-  }
-
-  static std::unique_ptr<Responder> MakeOrExplain(const Make& make, Dialect dialect) {
-    try {
-      return make();
-    } catch (const Error& error) {
-      return Immediately(ErrorResponse(error, dialect));
-    } catch (const std::exception& error) {
-      return Immediately(ErrorResponse(Error(ErrorKind::kInternal, error.what()), dialect));
+      result_ = Immediately(refuse_(error));
     }
   }
 
   const Executor executor_;
-  const Dialect dialect_;
-  Make make_;
+  MakeResponder make_;
+  const Refuser refuse_;
   std::shared_ptr<Slot> slot_;
   std::unique_ptr<Responder> result_;
 };
@@ -194,9 +182,18 @@ std::unique_ptr<Responder> Immediately(Response response) {
   return std::make_unique<FixedResponder>(std::move(response));
 }
 
-std::unique_ptr<Responder> OnWorker(Executor executor, Dialect dialect,
-                                    std::function<std::unique_ptr<Responder>()> make) {
-  return std::make_unique<WorkerResponder>(std::move(executor), dialect, std::move(make));
+std::unique_ptr<Responder> MakeOrRefuse(const MakeResponder& make, const Refuser& refuse) {
+  try {
+    return make();
+  } catch (const Error& error) {
+    return Immediately(refuse(error));
+  } catch (const std::exception& error) {
+    return Immediately(refuse(Error(ErrorKind::kInternal, error.what())));
+  }
+}
+
+std::unique_ptr<Responder> OnWorker(Executor executor, MakeResponder make, Refuser refuse) {
+  return std::make_unique<WorkerResponder>(std::move(executor), std::move(make), std::move(refuse));
 }
 
 }  // namespace nibble::http

@@ -30,9 +30,13 @@ std::unique_ptr<Responder> Immediately(Response response);
 // Runs a task on another thread, or throws Error(kOverloaded).
 using Executor = std::function<void(std::function<void()> task)>;
 
-// Has `executor` call `make`, unless the client has left by then, and answers as its result does,
-// or with what it throws.
-std::unique_ptr<Responder> OnWorker(Executor executor, Dialect dialect,
-                                    std::function<std::unique_ptr<Responder>()> make);
+// Gives the response to one request that is turned away, and has that logged and counted.
+using Refuser = std::function<Response(const Error& error)>;
+using MakeResponder = std::function<std::unique_ptr<Responder>()>;
+
+// What `make` returns, or else the refusal for what it throws.
+std::unique_ptr<Responder> MakeOrRefuse(const MakeResponder& make, const Refuser& refuse);
+// Has `executor` do the same, unless the client has left by then.
+std::unique_ptr<Responder> OnWorker(Executor executor, MakeResponder make, Refuser refuse);
 
 }  // namespace nibble::http

@@ -20,27 +20,47 @@
 namespace nibble::http {
 namespace {
 
-std::unique_ptr<Generation> StartGeneration(const Call& call, GenerateRequest& request) {
+// `respond` takes the Generation and gives its Responder. Only now that the body has been parsed is
+// it known whether the request must move to the workers that may wait for a disk.
+template <typename Respond>
+std::unique_ptr<Responder> StartGeneration(const Call& call, GenerateRequest request,
+                                           Respond respond) {
+  Service& service = call.service;
   request.request_id = call.request.id;
-  return call.service.Generate(request);
+  if (!service.adapters().MustRead(request.model)) return respond(service.Generate(request));
+  return OnWorker(
+      [&service](std::function<void()> task) { service.PostReading(std::move(task)); },
+      // Until it has started, the request counts against the limit on bodies that are held.
+      [&service, request = std::move(request), respond = std::move(respond),
+       charge = call.request.charge] { return respond(service.Generate(request)); },
+      call.refuse);
 }
 
 template <Api kApi>
 std::unique_ptr<Responder> AnswerGenerate(const Call& call) {
   GenerateCall asked = ParseGenerateCall(kApi, call.request.body);
-  return RespondWith(StartGeneration(call, asked.request), asked.style, call.service);
+  auto respond = [style = asked.style, &service = call.service](std::unique_ptr<Generation> begun) {
+    return RespondWith(std::move(begun), style, service);
+  };
+  return StartGeneration(call, std::move(asked.request), respond);
 }
 
 std::unique_ptr<Responder> AnswerResponses(const Call& call) {
   ResponsesCall asked = ParseResponsesCall(call.request.body);
-  return RespondInBlocks(StartGeneration(call, asked.request),
-                         MakeResponsesWriter(std::move(asked.style)), asked.stream);
+  auto respond = [style = std::move(asked.style),
+                  stream = asked.stream](std::unique_ptr<Generation> begun) {
+    return RespondInBlocks(std::move(begun), MakeResponsesWriter(style), stream);
+  };
+  return StartGeneration(call, std::move(asked.request), std::move(respond));
 }
 
 std::unique_ptr<Responder> AnswerMessages(const Call& call) {
   MessagesCall asked = ParseMessagesCall(call.request.body);
-  return RespondInBlocks(StartGeneration(call, asked.request),
-                         MakeMessagesWriter(asked.request.max_tokens.value_or(0)), asked.stream);
+  auto respond = [max_tokens = asked.request.max_tokens.value_or(0),
+                  stream = asked.stream](std::unique_ptr<Generation> begun) {
+    return RespondInBlocks(std::move(begun), MakeMessagesWriter(max_tokens), stream);
+  };
+  return StartGeneration(call, std::move(asked.request), respond);
 }
 
 std::unique_ptr<Responder> AnswerCountTokens(const Call& call) {

@@ -23,6 +23,7 @@ struct Call {
   const Request& request;
   std::string argument;  // What stood for the "{name}" of the route's path, with escapes undone.
   Executor disk;         // The threads of Thread::kDisk.
+  Refuser refuse;        // For work that goes on after the call.
 };
 
 enum class Access {

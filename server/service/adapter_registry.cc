@@ -24,8 +24,8 @@ struct AdapterRegistry::Entry {
   int64_t created = 0;
   std::shared_ptr<const ServedAdapter> loaded;  // Null for a stored adapter, which has the rest.
   std::filesystem::path folder;
-  std::mutex reading;  // Guards `in_memory`, so that a burst of requests reads the folder once.
-  std::weak_ptr<const ServedAdapter> in_memory;
+  std::mutex reading;  // So that a burst of requests reads the folder once.
+  std::weak_ptr<const ServedAdapter> in_memory;  // Written under both that and the registry's lock.
 };
 
 AdapterRegistry::AdapterRegistry(AdapterRules rules) : rules_(std::move(rules)) {}
@@ -123,6 +123,12 @@ std::shared_ptr<const ServedAdapter> AdapterRegistry::Acquire(std::string_view n
   return adapter;
 }
 
+bool AdapterRegistry::MustRead(std::string_view name) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(name);
+  return found != entries_.end() && !found->second->loaded && found->second->in_memory.expired();
+}
+
 std::shared_ptr<const ServedAdapter> AdapterRegistry::ReadStored(const std::string& name,
                                                                  Entry& entry) {
   const std::lock_guard lock(entry.reading);
@@ -130,6 +136,7 @@ std::shared_ptr<const ServedAdapter> AdapterRegistry::ReadStored(const std::stri
   if (!adapter) {
     adapter =
         std::make_shared<ServedAdapter>(name, ReadPeftFolder(entry.folder, sites(), max_rank()));
+    const std::lock_guard publishing(mutex_);
     entry.in_memory = adapter;
   }
   return adapter;

@@ -59,6 +59,8 @@ class AdapterRegistry {
 
   // Null if there is none. Takes as long as reading it, and throws kBadModel if that fails.
   std::shared_ptr<const ServedAdapter> Acquire(std::string_view name);
+  // Whether Acquire, if it were called now, would wait for the disk.
+  bool MustRead(std::string_view name) const;
 
   std::optional<ListedModel> Describe(std::string_view name) const;
   std::vector<ListedModel> List() const;  // By name.

@@ -20,6 +20,9 @@
 namespace nibble {
 namespace {
 
+constexpr size_t kLargeInputBytes = size_t{1} << 20;
+constexpr size_t kMaxWaitingTasks = 4096;
+
 // Extreme values are brought to where 32-bit arithmetic still gives what they mean.
 SamplingParams SamplingOf(const GenerateRequest& request, const SamplingDefaults& defaults) {
   const double temperature = request.temperature.value_or(defaults.temperature.value_or(1));
@@ -91,6 +94,19 @@ int LargestServedRank(const BackendInfo& backend) {
 
 }  // namespace
 
+// Tokenizing megabytes, or reading an adapter, takes seconds that ordinary requests should not
+// wait.
+struct WorkerLanes {
+  explicit WorkerLanes(int num_threads_each)
+      : ordinary(num_threads_each, kMaxWaitingTasks),
+        large(num_threads_each, kMaxWaitingTasks),
+        reading(num_threads_each, kMaxWaitingTasks) {}
+
+  WorkerPool ordinary;
+  WorkerPool large;
+  WorkerPool reading;
+};
+
 struct Service::State {
   Engine& engine;
   const Tokenizer& tokenizer;
@@ -145,7 +161,12 @@ AdapterRegistry& Service::adapters() { return state_->adapters; }
 bool Service::runtime_adapters() const { return state_->options.runtime_adapters; }
 
 void Service::Post(std::function<void()> task, size_t input_bytes) {
-  state_->workers->Post(std::move(task), input_bytes);
+  WorkerLanes& lanes = *state_->workers;
+  (input_bytes < kLargeInputBytes ? lanes.ordinary : lanes.large).Post(std::move(task));
+}
+
+void Service::PostReading(std::function<void()> task) {
+  state_->workers->reading.Post(std::move(task));
 }
 
 std::unique_ptr<Generation> Service::Generate(const GenerateRequest& request) {

@@ -71,6 +71,8 @@ class Service {
   // Runs `task`, which must not throw, on the worker pool. Throws kOverloaded if too many wait.
   // Tasks with a large input have workers of their own, so that they hold up no ordinary one.
   void Post(std::function<void()> task, size_t input_bytes = 0);
+  // The same, on yet other workers, for a generation whose adapter must first be read from disk.
+  void PostReading(std::function<void()> task);
 
   // These three take time that grows with their input: call them in a posted task.
   std::unique_ptr<Generation> Generate(const GenerateRequest& request);

@@ -7,7 +7,6 @@
 #include <functional>
 #include <mutex>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace nibble {
@@ -30,24 +29,6 @@ class WorkerPool {
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
-};
-
-// Two pools: tokenizing megabytes takes seconds, for which ordinary requests should not wait.
-class WorkerLanes {
- public:
-  static constexpr size_t kLargeInputBytes = size_t{1} << 20;
-  static constexpr size_t kMaxWaitingTasks = 4096;
-
-  explicit WorkerLanes(int num_threads_each)
-      : ordinary_(num_threads_each, kMaxWaitingTasks), large_(num_threads_each, kMaxWaitingTasks) {}
-
-  void Post(std::function<void()> task, size_t input_bytes) {
-    (input_bytes < kLargeInputBytes ? ordinary_ : large_).Post(std::move(task));
-  }
-
- private:
-  WorkerPool ordinary_;
-  WorkerPool large_;
 };
 
 }  // namespace nibble

@@ -13,10 +13,12 @@ from pathlib import Path
 
 import openai
 import pytest
-from harness import Server, nibble, wait_until
+from grpc_client import connect, pb, pb_grpc
+from harness import PATIENCE_SECONDS, Server, nibble, wait_until
 from test_quantize import write_tiny_model
 from tuning import (
     ANSWER,
+    QUESTION,
     ask,
     conversations,
     events_of_job,
@@ -154,6 +156,16 @@ def test_the_first_format_opens_serves_and_resumes(old_state):
         assert [step for step, _ in losses(client, job)] == list(range(1, total + 1))
         assert tuning_metric(server, "steps_total") == total - paused.progress["step"]
         assert ask(client, job.fine_tuned_model)[0] == ANSWER
+
+
+def test_grpc_may_be_the_first_to_ask_for_a_tuned_model(old_state):
+    with serve_tuner(old_state) as server, connect(server) as channel:
+        _, done = server.client().fine_tuning.jobs.list()
+        request = pb.GenerateRequest(
+            model=done.fine_tuned_model, chat={"messages": QUESTION}, temperature=0, max_tokens=8
+        )
+        reply = pb_grpc.InferenceStub(channel).Generate(request, timeout=PATIENCE_SECONDS)
+        assert reply.choices[0].text == ANSWER
 
 
 def test_leftovers_are_swept_and_other_files_are_not(old_state):

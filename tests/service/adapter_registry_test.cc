@@ -38,13 +38,16 @@ TEST_F(StoredAdapters, AreReadOnDemandAndKeptWhileUsedOrRecent) {
   EXPECT_THROW(registry_.Acquire("a"), Error);
   WriteFolder("a", 1);
   WriteFolder("b", 2);
+  EXPECT_TRUE(registry_.MustRead("a"));
   EXPECT_EQ(ValueOf("a"), 1);
+  EXPECT_FALSE(registry_.MustRead("a"));
   WriteFolder("a", 3);
   auto held = registry_.Acquire("a");
   EXPECT_EQ(ValueOf("b"), 2);
   EXPECT_EQ(ValueOf("a"), 1);
   held.reset();
   EXPECT_EQ(ValueOf("b"), 2);
+  EXPECT_TRUE(registry_.MustRead("a"));
   EXPECT_EQ(ValueOf("a"), 3);
 }
 
@@ -56,6 +59,7 @@ TEST_F(StoredAdapters, AndLoadedOnesDoNotRemoveEachOther) {
   EXPECT_THROW(registry_.Unload("stored"), Error);
   EXPECT_FALSE(registry_.RemoveStored("loaded"));
   EXPECT_EQ(registry_.List().size(), 2);
+  EXPECT_FALSE(registry_.MustRead("loaded"));
   const std::weak_ptr<const ServedAdapter> weights = registry_.Acquire("stored");
   EXPECT_TRUE(registry_.RemoveStored("stored"));
   EXPECT_TRUE(weights.expired());

@@ -5,6 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <atomic>
+
 #include "server/http/http_server.h"
 #include "tests/service/rig.h"
 
@@ -239,6 +241,33 @@ TEST(Http, AFullQueueIsA429) {
   const std::string refusal = BareClient(server, Completion(R"(,"stream":true)")).Read("}}");
   EXPECT_THAT(refusal, StartsWith("HTTP/1.1 429"));
   EXPECT_THAT(refusal, HasSubstr("Retry-After: 1\r\n"));
+}
+
+TEST(Http, AModelThatMustBeReadWaitsApartFromOtherRequests) {
+  StepGate disk;
+  std::atomic<int> num_read = 0;
+  RigOptions options{.script = ">a"};
+  options.service.num_workers = 1;
+  Rig rig(options);
+  const HttpServer server(rig.service, {.port = 0});
+  rig.service.adapters().AddStored("tuned", "missing-folder", 0);
+  const auto ask = [&](const std::string& model) {
+    return BareClient(server, Completion(R"(,"model":")" + model + '"')).Read("}}");
+  };
+  disk.Allow(0);
+  rig.service.PostReading([&disk] { disk.Pass(); });
+  disk.WaitUntilBlocked();
+  int num_waiting = 0;
+  ErrorOf([&] {
+    for (;; ++num_waiting) rig.service.PostReading([&num_read] { ++num_read; });
+  });
+  EXPECT_THAT(ask("tuned"), StartsWith("HTTP/1.1 429"));
+  EXPECT_THAT(ask("toy"), StartsWith("HTTP/1.1 200"));
+  disk.Open();
+  Eventually([&] { return num_read == num_waiting; });
+  EXPECT_THAT(ask("tuned"), HasSubstr("missing-folder"));
+  EXPECT_EQ(rig.Metric("request_refused_total", "\"overloaded\""), 1);
+  EXPECT_EQ(rig.Metric("request_refused_total", "\"internal\""), 1);
 }
 
 TEST(Http, StopsWithConnectionsOpenAndRefusesATakenPort) {
