@@ -91,10 +91,10 @@ void OpenChannels::Remove(Channel& channel) {
 }
 
 int OpenChannels::Drain(std::chrono::milliseconds grace) {
-  Withdraw();
   const auto is_empty = [this] { return channels_.empty(); };
   std::unique_lock lock(mutex_);
   draining_ = true;
+  Withdraw();  // Under the lock, so that whoever sees it is refused too.
   emptied_.wait_for(lock, grace, is_empty);
   const int num_cut = static_cast<int>(channels_.size());
   for (Channel* channel : channels_) {
