@@ -113,6 +113,7 @@ grpc::StatusCode StatusCodeOf(ErrorKind kind) {
 
 GenerateRequest FromProto(const v1::GenerateRequest& message) {
   GenerateRequest request{.model = message.model()};
+  ValidateNumPrompts(message.batch().prompts_size());
   if (!message.has_batch()) request.prompts.push_back(PromptFromProto(message, message));
   for (const v1::Batch::Prompt& prompt : message.batch().prompts()) {
     request.prompts.push_back(PromptFromProto(prompt, message));

@@ -10,6 +10,7 @@
 #include "server/http/field.h"
 #include "server/http/openai_constraints.h"
 #include "server/service/json.h"
+#include "server/service/validate.h"
 
 namespace nibble::http {
 namespace {
@@ -142,6 +143,7 @@ std::vector<Prompt> ParsePrompts(const Field& body) {
   if (!field.IsArray())
     field.Refuse("must be a string, an array of token ids, or an array of those");
   if (field.Element(0).IsNumber()) return {field.Ints()};
+  ValidateNumPrompts(field.NumElements());
   std::vector<Prompt> prompts;
   for (size_t i = 0; i < field.NumElements(); ++i) {
     const Field one = field.Element(i);

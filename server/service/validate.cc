@@ -78,6 +78,10 @@ void RefuseField(const std::string& field, const std::string& complaint) {
   throw Error(ErrorKind::kInvalidArgument, "`" + field + "` " + complaint, field);
 }
 
+void ValidateNumPrompts(size_t num_prompts) {
+  RequireAtMost("prompt", num_prompts, kMaxChoicesPerRequest, "prompts");
+}
+
 void ValidateOptions(const GenerateRequest& request, int vocab_size) {
   ValidateLengths(request);
   ValidateSampling(request, vocab_size);

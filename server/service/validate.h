@@ -22,6 +22,9 @@ constexpr size_t kMaxToolNameBytes = 256;
 // Throws Error(kInvalidArgument) with the message "`field` complaint".
 [[noreturn]] void RefuseField(const std::string& field, const std::string& complaint);
 
+// For a transport to call before it converts them, which takes far more memory than their bytes.
+void ValidateNumPrompts(size_t num_prompts);
+
 // Checks all but the prompts' contents.
 void ValidateOptions(const GenerateRequest& request, int vocab_size);
 

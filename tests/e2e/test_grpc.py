@@ -195,6 +195,7 @@ def test_tokenize_detokenize_and_model_info(stub, server):
         ({"tokens": {"ids": [5] * 3000}}, Code.INVALID_ARGUMENT, "prompt is too long: 3000"),
         ({"chat": {"messages": QUESTION, "tools_json": "["}}, Code.INVALID_ARGUMENT, "tools"),
         ({"batch": {}}, Code.INVALID_ARGUMENT, "`prompt` must not be empty"),
+        ({"batch": {"prompts": [{}] * 1025}}, Code.INVALID_ARGUMENT, "has 1025 prompts"),
         ({"chat": {"tool_choice": {"mode": 7}}}, Code.INVALID_ARGUMENT, "tool_choice.mode"),
         ({"text": "a", "model": "other"}, Code.NOT_FOUND, MODEL_NAME),
     ],

@@ -131,6 +131,7 @@ def test_nulls_unknown_keys_and_neutral_values_are_accepted(server):
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"prompt": ""}, "prompt"),
         (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 1024 + [{}]}, "prompt"),  # Before any one is looked at.
         (COMPLETIONS, {"prompt": [1, 49152]}, "prompt"),
         (COMPLETIONS, {"prompt": [[1, 2**32 + 1]]}, "prompt[0][1]"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
