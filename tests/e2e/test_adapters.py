@@ -3,6 +3,7 @@
 import json
 import subprocess
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -134,24 +135,36 @@ def test_more_adapters_than_slots_take_turns_and_answer_as_alone(official):
 
 
 def test_running_requests_keep_the_weights_that_they_started_with(served, official, folders):
-    old_text = complete(official, "one", 200).choices[0].text
-    new = fingerprint(official, "team/two")
-    assert load(served, "live", folders[0]).status == 200
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(complete, official, "live", 200, n=128)
-        wait_until(lambda: adapter_info(served)["waiting_lora_adapters"] == "live", "they queue")
-        assert load(served, "live", folders[1], load_inplace=True).status == 200
-        assert adapter_info(served)["running_lora_adapters"] == "live"
-        assert fingerprint(official, "live") == new
-        assert {choice.text for choice in running.result().choices} == {old_text}
+    def start():
+        """A stream's head comes once it has its weights, and most of its choices still wait."""
+        return complete(official, "live", 200, n=32, stream=True)
 
-        running = pool.submit(complete, official, "live", 200, n=128)
-        wait_until(lambda: adapter_info(served)["waiting_lora_adapters"] == "live", "they queue")
-        assert unload(served, "live").text == "Success: LoRA adapter 'live' removed successfully."
-        with pytest.raises(openai.NotFoundError):
-            complete(official, "live")
-        texts = {choice.text for choice in running.result().choices}
-    assert texts == {complete(official, "team/two", 200).choices[0].text}
+    def texts_of(stream):
+        texts = defaultdict(str)
+        for chunk in stream:
+            texts[chunk.choices[0].index] += chunk.choices[0].text
+        return set(texts.values())
+
+    old, new = (complete(official, model, 200).choices[0].text for model in ("one", "team/two"))
+    assert old != new
+    assert load(served, "live", folders[0]).status == 200
+    first = start()
+    assert load(served, "live", folders[1], load_inplace=True).status == 200
+    second = start()
+    assert unload(served, "live").text == "Success: LoRA adapter 'live' removed successfully."
+    with pytest.raises(openai.NotFoundError):
+        complete(official, "live")
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(texts_of, [first, second])) == [{old}, {new}]
+
+
+def test_the_metrics_name_the_adapters_that_run_and_wait(served, official):
+    def shows_both():
+        with complete(official, "one", 200, n=128, stream=True):
+            info = adapter_info(served)
+        return info["running_lora_adapters"] == info["waiting_lora_adapters"] == "one"
+
+    wait_until(shows_both, "a scrape meets choices that run and others that wait")
 
 
 def test_an_adapter_that_was_replaced_shares_no_pages(served, official, tmp_path):
