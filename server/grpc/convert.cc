@@ -139,8 +139,9 @@ GenerateRequest FromProto(const v1::GenerateRequest& message) {
 
   if (message.has_logprobs()) request.logprobs = message.logprobs();
   request.echo = message.echo();
-  if (message.has_skip_special_tokens())
+  if (message.has_skip_special_tokens()) {
     request.skip_special_tokens = message.skip_special_tokens();
+  }
   request.include_stop_str_in_output = message.include_stop_str_in_output();
 
   request.priority = message.priority();

@@ -129,8 +129,9 @@ void Field::Read(std::optional<double>& target) const {
 void Field::Refuse(const std::string& complaint) const { RefuseField(name_, complaint); }
 
 void Field::Require(bool holds, const char* type) const {
-  if (!holds)
+  if (!holds) {
     Refuse(std::string(value_ == nullptr ? "is missing: it must be " : "must be ") + type);
+  }
 }
 
 }  // namespace nibble::http

@@ -121,8 +121,9 @@ Conversation ParseConversation(const Field& body) {
   body["add_generation_prompt"].Read(conversation.add_generation_prompt);
   body["continue_final_message"].Read(conversation.continue_final_message);
   // The templates that we know tell only whether to think, and not how hard.
-  if (const Field effort = body["reasoning_effort"])
+  if (const Field effort = body["reasoning_effort"]) {
     conversation.thinking = effort.String() != "none";
+  }
   const Field messages = body["messages"];
   for (size_t i = 0; i < messages.NumElements(); ++i) {
     conversation.messages.push_back(ParseMessage(messages.Element(i)));
@@ -140,8 +141,9 @@ TextPrompt ParseTextPrompt(const Field& text, const Field& body) {
 std::vector<Prompt> ParsePrompts(const Field& body) {
   const Field field = body["prompt"];
   if (!field || field.IsString()) return {ParseTextPrompt(field, body)};
-  if (!field.IsArray())
+  if (!field.IsArray()) {
     field.Refuse("must be a string, an array of token ids, or an array of those");
+  }
   if (field.Element(0).IsNumber()) return {field.Ints()};
   ValidateNumPrompts(field.NumElements());
   std::vector<Prompt> prompts;
@@ -187,8 +189,9 @@ void ParseStopping(const Field& body, GenerateRequest& request) {
     if (!stop.String().empty()) request.stop = {stop.String()};
   } else if (stop) {
     if (!stop.IsArray()) stop.Refuse("must be a string or an array of strings");
-    for (size_t i = 0; i < stop.NumElements(); ++i)
+    for (size_t i = 0; i < stop.NumElements(); ++i) {
       request.stop.push_back(stop.Element(i).String());
+    }
   }
 }
 

@@ -173,8 +173,9 @@ Response ErrorResponse(const Error& error, Dialect dialect) {
 }
 
 Response ErrorResponse(int status, std::string_view message, Dialect dialect) {
-  if (status == 429)
+  if (status == 429) {
     return ErrorResponse(Error(ErrorKind::kOverloaded, std::string(message)), dialect);
+  }
   return FormatError(dialect, {status, "invalid_request_error"}, message, {});
 }
 

@@ -72,8 +72,9 @@ Constraint CallsAfterMarker(const ReplyShape& shape, const Constraint& call) {
     return Constraint::Sequence(
         {call, Constraint::Repeat(Constraint::Sequence({std::move(separator), call}), 0)});
   };
-  if (format.grouping == Grouping::kSemicolons)
+  if (format.grouping == Grouping::kSemicolons) {
     return Constraint::Sequence({several(Word(";")), close});
+  }
   if (format.grouping == Grouping::kOneABlock) {
     const Constraint reopen = Constraint::Sequence({close, AfterSpace(MarkerOf(format.open))});
     return Constraint::Sequence({several(reopen), close});

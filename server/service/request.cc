@@ -12,8 +12,9 @@ std::string ToolsJson(const std::vector<Tool>& tools) {
   ordered_json list = ordered_json::array();
   for (const Tool& tool : tools) {
     ordered_json function = {{"name", tool.name}, {"description", tool.description}};
-    if (!tool.parameters.empty())
+    if (!tool.parameters.empty()) {
       function["parameters"] = ParseClientJson(tool.parameters, "tools");
+    }
     if (tool.strict) function["strict"] = true;
     list.push_back({{"type", "function"}, {"function", std::move(function)}});
   }

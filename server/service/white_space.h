@@ -9,8 +9,8 @@ namespace nibble {
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
 
-inline std::string_view TrimStart(std::string_view text, std::string_view set = kWhiteSpace) {
-  return text.substr(std::min(text.find_first_not_of(set), text.size()));
+inline std::string_view TrimStart(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(kWhiteSpace), text.size()));
 }
 
 inline std::string_view TrimEnd(std::string_view text) {

@@ -137,8 +137,9 @@ class MessagesWriter final : public BlockWriter {
 
   std::string_view StopReason(const BlockReply& reply) const {
     if (reply.end == ChoiceEnd::kToolCalls) return "tool_use";
-    if (reply.end == ChoiceEnd::kStop)
+    if (reply.end == ChoiceEnd::kStop) {
       return reply.stop_string.empty() ? "end_turn" : "stop_sequence";
+    }
     return reply.usage.completion_tokens < max_tokens_ ? "model_context_window_exceeded"
                                                        : "max_tokens";
   }

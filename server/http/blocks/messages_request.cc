@@ -19,8 +19,9 @@ std::string TextOfBlock(const Field& block) {
   const std::string type = block["type"].String();
   // What a client's tool search finds. Deferred tools are all in the prompt already.
   if (type == "tool_reference") return "The tool " + block["tool_name"].String() + " is available.";
-  if (type != "text")
+  if (type != "text") {
     block["type"].Refuse("must be \"text\" here: images and documents are not supported");
+  }
   return block["text"].String();
 }
 
@@ -79,8 +80,9 @@ std::string ParseAnthropicTools(const Field& field) {
     if (entry["type"] && entry["type"].String() != "custom") {
       entry["type"].Refuse("must be \"custom\": Anthropic's own tools are not supported");
     }
-    if (!entry["input_schema"])
+    if (!entry["input_schema"]) {
       entry["input_schema"].Refuse("is missing: it must be a JSON schema");
+    }
     Tool tool{.name = entry["name"].String(), .parameters = entry["input_schema"].Dump()};
     entry["description"].Read(tool.description);
     entry["strict"].Read(tool.strict);
@@ -114,8 +116,9 @@ Conversation ParseAnthropicConversation(const Field& body) {
                             .tools = ParseAnthropicTools(body["tools"]),
                             .tool_choice = ParseAnthropicToolChoice(body["tool_choice"]),
                             .chat_template_kwargs = body["chat_template_kwargs"].Dump()};
-  if (const Field thinking = body["thinking"])
+  if (const Field thinking = body["thinking"]) {
     conversation.thinking = thinking["type"].String() != "disabled";
+  }
   // An assistant's text at the end is the start of the reply.
   if (!conversation.messages.empty()) {
     const ChatMessage& last = conversation.messages.back();

@@ -30,8 +30,9 @@ void RefuseResponsesOptions(const Field& body) {
   RefuseMembers(body, {"context_management", "moderation"}, "leave it out");
   RefuseMembers(body, {"top_logprobs"}, "use /v1/chat/completions");
   for (const Field& wanted : body["include"].Elements()) {
-    if (wanted.String().ends_with(".logprobs"))
+    if (wanted.String().ends_with(".logprobs")) {
       wanted.Refuse("is not supported: use /v1/chat/completions");
+    }
   }
   if (const Field truncation = body["truncation"];
       truncation && truncation.String() != "disabled") {
@@ -142,12 +143,14 @@ ResponsesCall ParseResponsesCall(std::string_view text) {
 
   Conversation conversation{.messages = ParseInput(body),
                             .chat_template_kwargs = body["chat_template_kwargs"].Dump()};
-  if (const Field effort = body["reasoning"]["effort"])
+  if (const Field effort = body["reasoning"]["effort"]) {
     conversation.thinking = effort.String() != "none";
+  }
   call.style = {ParseResponsesTools(body, conversation), RepeatSettings(body)};
   call.request.prompts.emplace_back(std::move(conversation));
-  if (const Field limit = body["max_output_tokens"])
+  if (const Field limit = body["max_output_tokens"]) {
     call.request.max_tokens = ReadOutputLimit(limit);
+  }
   call.request.format = ParseTextFormat(body["text"]["format"]);
   body["stream"].Read(call.stream);
   return call;

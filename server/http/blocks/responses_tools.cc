@@ -80,8 +80,9 @@ ClientTools ParseResponsesTools(const Field& body, Conversation& conversation) {
   for (const Field& entry : body["tools"].Elements()) {
     const std::string type = entry["type"].String();
     if (type == "namespace") {
-      for (const Field& member : entry["tools"].Elements())
+      for (const Field& member : entry["tools"].Elements()) {
         tools.Add(member, entry["name"].String());
+      }
     } else if (!IsHostedTool(type)) {
       tools.Add(entry, "");
     }

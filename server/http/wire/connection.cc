@@ -160,8 +160,9 @@ asio::awaitable<void> Connection::Answer(Responder& responder) {
     const Clock::time_point now = Clock::now();
     if (!output.body.empty() || now >= keep_alive_time) {
       keep_alive_time = now + options_.keep_alive_interval;
-      if (output.body.empty())
+      if (output.body.empty()) {
         output.body = keep_alive.empty() ? responder.KeepAlive() : keep_alive;
+      }
     }
     QueueBody(output.body, output.done);
     output.body.clear();
