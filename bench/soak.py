@@ -8,7 +8,9 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import http.client
 import json
+import multiprocessing
 import random
 import re
 import socket
@@ -16,6 +18,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +34,7 @@ MIX = {"reads": 55, "leaves": 33, "never reads": 2, "is bad": 10}
 MAX_UNREAD_CONNECTIONS = 64
 MAX_MEMORY_GROWTH_BYTES = 8 << 20  # From the second quarter of the run to the last.
 IDLE_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+PROBES = ("/health", "/ready", "/metrics")
 
 Usage = tuple[int, int]  # Tokens of the prompt and of the completion.
 
@@ -204,16 +208,52 @@ class Sample:
     kv_usage: float
 
 
-async def overload(server: Server, crowd: Crowd, num_clients: int) -> list[Sample]:
-    clients = asyncio.gather(*(crowd.run_client() for _ in range(num_clients)))
+def time_probe(address: str, path: str) -> float:
+    """Milliseconds from connecting to the reply's last byte."""
+    start = time.monotonic()
+    connection = http.client.HTTPConnection(address, timeout=PATIENCE_SECONDS)
+    with contextlib.closing(connection):
+        connection.request("GET", path)
+        response = connection.getresponse()
+        response.read()
+    if response.status != 200:
+        raise BenchmarkError(f"{path} gave {response.status} under load")
+    return 1000 * (time.monotonic() - start)
+
+
+async def probe(
+    server: Server, prober: ProcessPoolExecutor, clients: asyncio.Future[Any]
+) -> list[float]:
+    loop = asyncio.get_running_loop()
+    times: list[float] = []
+    while not clients.done():
+        for path in PROBES:
+            times.append(await loop.run_in_executor(prober, time_probe, server.address, path))
+        await asyncio.wait([clients], timeout=0.05)
+    return times
+
+
+async def watch(server: Server, crowd: Crowd, clients: asyncio.Future[Any]) -> list[Sample]:
     samples: list[Sample] = []
     while not clients.done():
         kv_usage = await asyncio.to_thread(server.metric, "kv_cache_usage_perc")
         share = crowd.num_begun / crowd.num_requests
         samples.append(Sample(share, server.memory("VmRSS"), server.num_descriptors(), kv_usage))
         await asyncio.wait([clients], timeout=0.05)
-    await clients
     return samples
+
+
+async def overload(
+    server: Server, crowd: Crowd, num_clients: int
+) -> tuple[list[Sample], list[float]]:
+    """Also gives the probes' times, taken in another process so that no client of ours adds any."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as prober:
+        prober.submit(time_probe, server.address, PROBES[0]).result()  # Starts that process.
+        clients = asyncio.gather(*(crowd.run_client() for _ in range(num_clients)))
+        _, samples, probe_times = await asyncio.gather(
+            clients, watch(server, crowd, clients), probe(server, prober, clients)
+        )
+    return samples, probe_times
 
 
 def settles(server: Server, num_descriptors: int) -> bool:
@@ -261,13 +301,22 @@ def check_flatness(samples: list[Sample], most_descriptors: int) -> dict[str, bo
     }
 
 
+def check_probes(times: list[float], limit: float) -> dict[str, bool]:
+    ranked = sorted(times)
+    half, most, longest = (ranked[round(share * (len(times) - 1))] for share in (0.5, 0.99, 1))
+    return {
+        f"{len(times)} probes are answered within {limit:.0f} ms: half in {half:.1f} ms, 99% in "
+        f"{most:.1f} ms, all in {longest:.1f} ms": longest <= limit
+    }
+
+
 def soak(server: Server, log: Path, args: argparse.Namespace) -> bool:
     num_clients = OVERLOAD * 2 * args.max_num_seqs
     idle_files = server.open_files()
     idle_descriptors = idle_files.total()
     crowd = Crowd(server, args.requests, args.seed)
     start = time.monotonic()
-    samples = asyncio.run(overload(server, crowd, num_clients))
+    samples, probe_times = asyncio.run(overload(server, crowd, num_clients))
     seconds = time.monotonic() - start
     tally = crowd.tally
     checks = {
@@ -285,6 +334,7 @@ def soak(server: Server, log: Path, args: argparse.Namespace) -> bool:
     # A client's last connection may linger while it makes its next.
     most_descriptors = idle_descriptors + 2 * num_clients + MAX_UNREAD_CONNECTIONS
     checks |= check_flatness(samples, most_descriptors) | check_accounts(server, log, tally)
+    checks |= check_probes(probe_times, args.max_probe_ms)
 
     print(f"{server.device}: {args.requests} requests of {num_clients} clients in {seconds:.1f} s")
     print(", ".join(f"{count} {outcome}" for outcome, count in tally.outcomes.most_common()))
@@ -311,6 +361,7 @@ def main() -> None:
     add("--out", type=Path, help="keep the server's log in this folder")
     add("--requests", type=int, default=20000)
     add("--max-num-seqs", type=int, default=64, help="as many again may queue")
+    add("--max-probe-ms", type=float, default=100, help="the slowest that a probe may be")
     add("--seed", type=int, default=0)
     args, more_flags = parser.parse_known_args()
     flags = [

@@ -211,6 +211,7 @@ def test_a_remembered_refusal_of_a_pattern_names_each_requests_own_field(start_t
 def test_a_short_soak():
     command = [sys.executable, REPOSITORY / "bench/soak.py", f"--build={BINARY.parent}"]
     command += ["--requests=1000", "--max-num-seqs=8", "--device=cpu", "--threads=1"]
+    command += ["--max-probe-ms=inf"]  # Each must be answered; how soon is for the benchmark.
     # Freed memory is held back by AddressSanitizer, and would count as growth.
     env = clean_environment()
     env["ASAN_OPTIONS"] += ":quarantine_size_mb=1"
