@@ -27,8 +27,9 @@ void MultiplyExpanded(const KernelTable& kernels, const PackedMatrix& matrix, in
   for (int col = 0; col < matrix.cols; col += kBlocksAtOnce * kBlockCols) {
     alignas(kCacheLine) ExpandedBlock blocks[kBlocksAtOnce];
     const int count = std::min(kBlocksAtOnce, (matrix.cols - col) / kBlockCols);
-    for (int i = 0; i < count; ++i)
+    for (int i = 0; i < count; ++i) {
       kernels.expand(matrix, panel, 1, col + i * kBlockCols, &blocks[i]);
+    }
     kernels.multiply({.rows = in.num_tokens,
                       .cols = kPanelRows,
                       .depth = count * kBlockCols,

@@ -57,6 +57,31 @@ class ConstantWeights : public WeightSource {
   uint8_t byte_;
 };
 
+// One super-group in which every level and every step is the same, and both factors 1.
+class ConstantSuperGroup : public WeightSource {
+ public:
+  ConstantSuperGroup(const WeightFormat& format, int level, int step)
+      : WeightSource(1, kSuperGroupCols, format),
+        byte_(format.bits == 4 ? 0x11 * level : level),
+        step_(step) {}
+
+  void ReadRows(int /*begin*/, int /*end*/, const WeightRows& out) const override {
+    const int groups = format().NumGroups(cols());
+    std::memset(out.values, byte_, format().RowBytes(cols()));
+    std::fill_n(out.scales, groups, step_);
+    std::fill_n(out.zeros, groups, format().FixedZero());
+    if (format().has_offsets) std::fill_n(out.offsets, groups, step_);
+    if (out.super_groups == nullptr) return;
+    *out.super_groups = {.scale = 1, .offset = 1};
+    std::fill_n(out.super_groups->scale_steps, groups, step_);
+    if (format().has_offsets) std::fill_n(out.super_groups->offset_steps, groups, step_);
+  }
+
+ private:
+  uint8_t byte_;
+  int step_;
+};
+
 class LinearTest : public KernelTest {
  protected:
   std::vector<cpu::ActivationBlock> Quantize(std::span<const float> in) const {
@@ -144,6 +169,21 @@ TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
         EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
         in.resize(21 * 32, -127);
         EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, ExtremeStepsDoNotOverflow) {
+  std::vector<float> in(kSuperGroupCols, 127);
+  in.resize(7 * kSuperGroupCols, -127);  // A tile of each size.
+  for (const WeightFormat& format : kGgufFormats) {
+    if (!format.two_level) continue;
+    for (const int level : {0, (1 << format.bits) - 1}) {
+      for (const int step : {format.has_offsets ? 1 : -128, format.has_offsets ? 63 : 127}) {
+        const ConstantSuperGroup weights(format, level, step);
+        EXPECT_TRUE(AllClose(Multiply(context_, weights, in), reference::Linear(weights, in), 2e-6))
+            << FormatName(format) << ", level " << level << ", step " << step;
       }
     }
   }

@@ -82,6 +82,17 @@ struct IntegerDot {
     return Add(kCentered ? reinterpret_cast<I32>(centering) : I32{}, levels, inputs);
   }
   static I32 Total(I32 partial) { return AddPairs(Raw(partial), 1 << (8 - kBits)); }
+
+  // A signed byte for each lane, as TotalTimes() takes it: in both halves, with Total()'s factor.
+  static U32 LoadSteps(const uint8_t* from) {
+    const U32 to_high_bytes = 0x00800080 + 0x01000100 * U32{0, 1, 2, 3, 4, 5, 6, 7};
+    const __m256i bytes = _mm256_broadcastq_epi64(_mm_loadu_si64(from));
+    return reinterpret_cast<U32>(
+        _mm256_srai_epi16(_mm256_shuffle_epi8(bytes, Raw(to_high_bytes)), kBits));
+  }
+  static I32 TotalTimes(I32 partial, U32 steps) {
+    return reinterpret_cast<I32>(_mm256_madd_epi16(Raw(partial), Raw(steps)));
+  }
 };
 
 // Two products of whole bytes fit in 16 bits only if the level is centered. The multiplication
@@ -102,6 +113,8 @@ struct IntegerDot<8, kRuns> {
 }  // namespace
 }  // namespace nibble::cpu
 
+#include "kernels/cpu/simd/stepped_matmul.h"
 #include "kernels/cpu/simd/table.h"
 
-constinit const nibble::cpu::KernelTable nibble::cpu::kAvx2Kernels = MakeTable("AVX2");
+constinit const nibble::cpu::KernelTable nibble::cpu::kAvx2Kernels =
+    MakeTable<SteppedTiles>("AVX2");

@@ -34,7 +34,7 @@ NIBBLE_INLINE F32 Centering(const ActivationBlock& in, int span) {
   return Splat(Form::kSpans == 1 ? in.centering : in.half_centerings[span]);
 }
 
-// The integer products of one span of a block.
+// The integer products of one span of a block, as partial sums.
 template <typename Form, int kTokens, typename Block>
 NIBBLE_INLINE void MultiplySpan(const Block& block, const TokenBlocks& in, int span,
                                 Tile<I32, kTokens>& dots) {
@@ -52,7 +52,6 @@ NIBBLE_INLINE void MultiplySpan(const Block& block, const TokenBlocks& in, int s
       }
     }
   }
-  NIBBLE_FOR_TILE(t, v) Pin(dots[t][v] = Dot::Total(dots[t][v]));
 }
 
 // Scales a span's integer products and adds them to the sums. Each step covers the whole tile
@@ -83,16 +82,9 @@ NIBBLE_INLINE void AddBlock(const Block& block, const TokenBlocks& in, Tile<F32,
   NIBBLE_FOR(span, Form::kSpans) {
     Tile<I32, kTokens> dots = {};
     MultiplySpan<Form>(block, in, span, dots);
+    NIBBLE_FOR_TILE(t, v) Pin(dots[t][v] = Form::Dot::Total(dots[t][v]));
     AddSpan<Form, kTokens>(dots, block.Factors(span), in, span, sums);
   }
-}
-
-// Fetches a block's levels, and a line more for its scales. Returns where they end.
-template <typename Form>
-NIBBLE_INLINE const uint8_t* PrefetchBlock(const uint8_t* at) {
-  NIBBLE_UNROLL
-  for (int line = 0; line <= Form::kBits; ++line) __builtin_prefetch(at + line * kCacheLine);
-  return at + (Form::kBits + 1) * kCacheLine;
 }
 
 // One quantized panel times some tokens. `out` is [num_tokens][kPanelRows].

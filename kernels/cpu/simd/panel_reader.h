@@ -1,7 +1,7 @@
 // Unpacks the stream of a quantized panel (see PackedMatrix) into vectors, a block at a time.
 #pragma once
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/tile.h"
 
 namespace nibble::cpu {
 namespace {
@@ -14,6 +14,8 @@ struct BlockForm {
   static constexpr int kSpans = kSpansOfBlock;
   static constexpr bool kOffsets = kHasOffsets;
   static constexpr float kLevelUnit = 1 << (8 - kBits);
+  // Turns an offset into the factor of the activations' centering.
+  static constexpr float kOffsetUnit = -kLevelUnit / kMiddleLevel;
   static constexpr int kSpanRuns = kBlockRuns / kSpans;
   using Dot = IntegerDot<kBits, kSpanRuns>;
 };
@@ -42,6 +44,14 @@ NIBBLE_INLINE U32 UnpackRun(const uint8_t* lines, int run, int vector) {
     filled += piece.width;
   }
   return levels;
+}
+
+// Fetches a block's levels, and a line more for its scales. Returns where they end.
+template <typename Form>
+NIBBLE_INLINE const uint8_t* PrefetchBlock(const uint8_t* at) {
+  NIBBLE_UNROLL
+  for (int line = 0; line <= Form::kBits; ++line) __builtin_prefetch(at + line * kCacheLine);
+  return at + (Form::kBits + 1) * kCacheLine;
 }
 
 // A block that is still packed.
@@ -113,8 +123,6 @@ class PanelReader {
   }
 
  private:
-  // Turns an offset into the factor of the activations' centering.
-  static constexpr float kOffsetUnit = -Form::kLevelUnit / kMiddleLevel;
   static constexpr int kMiddle = 1 << (Form::kBits - 1);
   static constexpr int kCenter = Form::Dot::kCentered ? kMiddle : 0;
 
@@ -137,7 +145,7 @@ class PanelReader {
     Read(factors.scales);
     if (!HasOffsets()) return;
     Read(factors.offsets);
-    NIBBLE_FOR(v, kPanelVectors) factors.offsets[v] *= kOffsetUnit;
+    NIBBLE_FOR(v, kPanelVectors) factors.offsets[v] *= Form::kOffsetUnit;
   }
 
   NIBBLE_INLINE void ReadSteps(SpanFactors& span) {
@@ -158,12 +166,13 @@ class PanelReader {
       ReadFactors(span);
     }
     if (HasOffsets()) {
-      if (kCenter != 0)
+      if (kCenter != 0) {
         NIBBLE_FOR(v, kPanelVectors) span.offsets[v] -= span.scales[v];
+      }
     } else if (Form::kOffsets) {
       NIBBLE_FOR(v, kPanelVectors) {
         const I32 zeros = format_.has_zeros ? LoadU8(Take(kLanes)) : kMiddle + I32{};
-        span.offsets[v] = span.scales[v] * (ToFloat(kCenter - zeros) * kOffsetUnit);
+        span.offsets[v] = span.scales[v] * (ToFloat(kCenter - zeros) * Form::kOffsetUnit);
       }
     }
   }

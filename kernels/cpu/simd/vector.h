@@ -91,8 +91,9 @@ NIBBLE_INLINE Vector SwapLanes(Vector values, int width) {
 template <typename Vector, typename Combine>
 NIBBLE_INLINE auto ReduceLanes(Vector values, Combine combine) {
   NIBBLE_UNROLL
-  for (int width = 1; width < kLanes; width *= 2)
+  for (int width = 1; width < kLanes; width *= 2) {
     values = combine(values, SwapLanes(values, width));
+  }
   return values[0];
 }
 
