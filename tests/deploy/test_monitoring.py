@@ -67,8 +67,10 @@ def prometheus(model_dir, tmp_path_factory):
             daemon.wait_for_log("Server is ready")
             present = Prometheus(address)
             wait_until(lambda: present.values_of("up") == [1], "the server is scraped")
-            for _ in range(2):  # A text that repeats is guessed, and a second prompt is cached.
-                server.post("/v1/completions", prompt="a b c " * 8, max_tokens=8, temperature=0)
+            # One token over and over is guessed, and the second prompt is cached.
+            request = {"prompt": "a b c " * 8, "max_tokens": 32, "logit_bias": {"81": 100}}
+            for _ in range(2):
+                server.post("/v1/completions", **request)
             counted = "vllm:request_generation_tokens_count"
             scraped_at = f"timestamp({counted}) and {counted} == 2"
             (moment,) = wait_until(lambda: present.values_of(scraped_at), "they are scraped")
