@@ -10,11 +10,8 @@ namespace {
 NIBBLE_INLINE void SetCenterings(const I32 (&halves)[2], ActivationBlock& block) {
   int pairs[2][2];
   NIBBLE_FOR(half, 2) {
-    I32 sums = halves[half];
-    NIBBLE_UNROLL
-    for (int width = 1; width < kLanes; width *= width == 1 ? kRunCols : 2) {
-      sums += SwapLanes(sums, width);
-    }
+    I32 sums = halves[half] + SwapLanes<1>(halves[half]);
+    sums = CombineLanes<kRunCols>(sums, [](I32 a, I32 b) { return a + b; });
     NIBBLE_FOR(pair, 2) {
       pairs[half][pair] = sums[2 * pair];
       block.pair_centerings[1 + half][pair] = -32 * sums[2 * pair];

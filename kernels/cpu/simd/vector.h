@@ -80,21 +80,27 @@ NIBBLE_INLINE void ForEachTile(int begin, int end, Body body) {
   if constexpr (kLargest > 1) ForEachTile<kLargest - 1>(begin, end, body);
 }
 
-// Exchanges the lanes that are `width` apart, a power of two.
-template <typename Vector>
-NIBBLE_INLINE Vector SwapLanes(Vector values, int width) {
+// Exchanges the lanes that are kWidth apart, a power of two. Only a constant makes it one shuffle.
+template <int kWidth, typename Vector>
+NIBBLE_INLINE Vector SwapLanes(Vector values) {
   Vector swapped = {};
-  NIBBLE_FOR(i, kLanes) swapped[i] = values[i ^ width];
+  NIBBLE_FOR(i, kLanes) swapped[i] = values[i ^ kWidth];
   return swapped;
+}
+
+// Combines each lane with all that are a multiple of kWidth away.
+template <int kWidth, typename Vector, typename Combine>
+NIBBLE_INLINE Vector CombineLanes(Vector values, Combine combine) {
+  if constexpr (kWidth < kLanes) {
+    return CombineLanes<2 * kWidth>(combine(values, SwapLanes<kWidth>(values)), combine);
+  } else {
+    return values;
+  }
 }
 
 template <typename Vector, typename Combine>
 NIBBLE_INLINE auto ReduceLanes(Vector values, Combine combine) {
-  NIBBLE_UNROLL
-  for (int width = 1; width < kLanes; width *= 2) {
-    values = combine(values, SwapLanes(values, width));
-  }
-  return values[0];
+  return CombineLanes<1>(values, combine)[0];
 }
 
 inline float SumOfLanes(F32 values) {
