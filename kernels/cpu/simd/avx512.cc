@@ -67,10 +67,19 @@ struct IntegerDot {
   static constexpr bool kCentered = false;
 
   static U32 Prepare(U32 levels) { return levels << (8 - kBits); }
-  static I32 Add(I32 partial, U32 levels, U32 inputs) {
-    return reinterpret_cast<I32>(_mm512_dpbusd_epi32(Raw(partial), Raw(levels), Raw(inputs)));
+
+  // The instruction broadcasts a run as it loads it. From the intrinsic GCC makes two or three.
+  static I32 Add(I32 partial, U32 levels, const int8_t* inputs) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(partial)
+        : "v"(levels), "m"(*reinterpret_cast<const int8_t(*)[kRunCols]>(inputs)));
+    return partial;
   }
-  static I32 Start(U32 levels, U32 inputs, U32 /*centering*/) { return Add(I32{}, levels, inputs); }
+
+  static I32 Start(U32 levels, const int8_t* inputs, U32 /*centering*/) {
+    return Add(I32{}, levels, inputs);
+  }
+
   static I32 Total(I32 partial) { return partial; }
 };
 

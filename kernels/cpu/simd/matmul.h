@@ -29,6 +29,16 @@ NIBBLE_INLINE U32 SplatWord(const void* from) {
   return word + U32{};
 }
 
+// A run of activations as Dot takes it: where it is, or in every lane.
+template <typename Dot>
+NIBBLE_INLINE auto RunFor(const int8_t* run) {
+  if constexpr (requires { Dot::Add(I32{}, U32{}, run); }) {
+    return run;
+  } else {
+    return SplatWord(run);
+  }
+}
+
 template <typename Form>
 NIBBLE_INLINE F32 Centering(const ActivationBlock& in, int span) {
   return Splat(Form::kSpans == 1 ? in.centering : in.half_centerings[span]);
@@ -44,7 +54,7 @@ NIBBLE_INLINE void MultiplySpan(const Block& block, const TokenBlocks& in, int s
     U32 levels[kPanelVectors];
     NIBBLE_FOR(v, kPanelVectors) levels[v] = block.Levels(run, v);
     NIBBLE_FOR(t, kTokens) {
-      const U32 inputs = SplatWord(in[t].levels + run * kRunCols);
+      const auto inputs = RunFor<Dot>(in[t].levels + run * kRunCols);
       const U32 centering = SplatWord(in[t].pair_centerings[Form::kSpans - 1 + span]);
       NIBBLE_FOR(v, kPanelVectors) {
         Pin(dots[t][v] = i == 0 ? Dot::Start(levels[v], inputs, centering)
