@@ -12,7 +12,7 @@ void AddProduct(const cpu::KernelTable& kernels, const float* factors,
   if (columns.empty()) return;
   const cpu::PackedMatrix matrix = {
       .data = reinterpret_cast<uint8_t*>(const_cast<Column*>(columns.data())),
-      .panel_bytes = columns.size_bytes(),
+      .panel_stride = columns.size_bytes(),
       .rows = kPanelRows,
       .cols = static_cast<int>(columns.size()),
       .format = {.type = DType::kF32}};

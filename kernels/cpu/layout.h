@@ -28,7 +28,7 @@ constexpr int kBlockRuns = kBlockCols / kRunCols;
 // offsets of a two-level group; the rest have the format's type.
 struct PackedMatrix {
   uint8_t* data = nullptr;
-  size_t panel_bytes = 0;
+  size_t panel_stride = 0;  // In bytes. Another matrix may lie between the panels.
   int rows = 0;
   int cols = 0;
   WeightFormat format;

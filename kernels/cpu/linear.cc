@@ -84,10 +84,12 @@ void ProjectPanel(const KernelTable& kernels, const Projection& projection, int 
                   const TokenPass& pass) {
   const int num_tokens = pass.in.num_tokens;
   alignas(kCacheLine) PanelResults results;
-  ApplyAffine(kernels, projection.affine, panel, pass, results);
-  if (projection.gate.weights != nullptr) {
+  if (projection.gate.weights == nullptr) {
+    ApplyAffine(kernels, projection.affine, panel, pass, results);
+  } else {
     alignas(kCacheLine) PanelResults gates;
-    ApplyAffine(kernels, projection.gate, panel, pass, gates);
+    ApplyAffine(kernels, projection.gate, panel, pass, gates);  // First, as it is in memory.
+    ApplyAffine(kernels, projection.affine, panel, pass, results);
     kernels.gated_activation(projection.activation, gates, results, num_tokens * kPanelRows,
                              results);
   }

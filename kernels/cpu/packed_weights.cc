@@ -303,7 +303,7 @@ void PackRows(const PackTask& task, RowBuffer& buffer) {
   task.source->ReadRows(task.first_row, task.first_row + num_rows, rows_from(0));
 
   for (int row = 0; row < num_rows; row += kPanelRows) {
-    uint8_t* panel = matrix.data + (task.first_row + row) / kPanelRows * matrix.panel_bytes;
+    uint8_t* panel = matrix.data + (task.first_row + row) / kPanelRows * matrix.panel_stride;
     if (format.quantized()) {
       PanelWriter(matrix, rows_from(row), panel).Write();
     } else if (format.type == DType::kF32) {
@@ -324,18 +324,30 @@ size_t PackedWeights::SizeBytes(std::span<const WeightSource* const> sources) {
   return bytes;
 }
 
-PackedWeights::PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources)
+PackedWeights::PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources,
+                             const Partners& partners)
     : memory_(MapArray<uint8_t>(SizeBytes(sources))) {
   std::vector<PackTask> tasks;
   uint8_t* next = memory_.get();
-  for (const WeightSource* source : sources) {
+  const auto place = [&](const WeightSource* source, uint8_t* data, size_t panel_stride) {
     PackedMatrix& matrix = matrices_[source];
-    if (matrix.data != nullptr) continue;
-    matrix = {next, PanelBytes(*source), source->rows(), source->cols(), source->format()};
+    matrix = {data, panel_stride, source->rows(), source->cols(), source->format()};
     next += MatrixBytes(*source);
     for (int row = 0; row < matrix.rows; row += kRowsPerRead) {
       tasks.push_back({source, &matrix, row});
     }
+  };
+  for (const WeightSource* source : sources) {
+    if (matrices_.contains(source)) continue;
+    const auto found = partners.find(source);
+    if (found == partners.end() || matrices_.contains(found->second)) {
+      place(source, next, PanelBytes(*source));
+      continue;
+    }
+    const size_t stride = PanelBytes(*source) + PanelBytes(*found->second);
+    uint8_t* second = next + PanelBytes(*source);
+    place(source, next, stride);
+    place(found->second, second, stride);
   }
   pool.ForRanges(static_cast<int>(tasks.size()), 1, [&](int begin, int end) {
     RowBuffer buffer;
@@ -344,7 +356,7 @@ PackedWeights::PackedWeights(ThreadPool& pool, std::span<const WeightSource* con
 }
 
 void UnpackRow(const PackedMatrix& matrix, int row, float* out) {
-  const uint8_t* panel = matrix.data + row / kPanelRows * matrix.panel_bytes;
+  const uint8_t* panel = matrix.data + row / kPanelRows * matrix.panel_stride;
   const int lane = row % kPanelRows;
   if (matrix.format.quantized()) {
     PanelRowReader(matrix.format, panel, lane).Read(matrix.cols, out);

@@ -11,8 +11,13 @@ namespace nibble::cpu {
 
 class PackedWeights {
  public:
+  // For a matrix, a later one of as many rows that is read along with it. Their panels alternate,
+  // since memory delivers one stream faster than two.
+  using Partners = std::unordered_map<const WeightSource*, const WeightSource*>;
+
   // The matrices lie end to end in the order given. A source named twice is packed once.
-  PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources);
+  PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources,
+                const Partners& partners = {});
 
   const PackedMatrix& Of(const WeightSource& source) const { return matrices_.at(&source); }
 

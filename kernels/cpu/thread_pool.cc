@@ -12,7 +12,7 @@ constexpr std::chrono::microseconds kSpinTime{300};
 constexpr int kSpinsPerClockReading = 128;
 // A claim takes a third of what is left of a part, which leaves others enough to even things out.
 constexpr int kClaimsPerPart = 3;
-// Of each expected stream: more than a core fetches in a usual wait, and far less than its cache.
+// Of the expected stream: more than a core fetches in a usual wait, and far less than its cache.
 constexpr size_t kExpectedBytes = size_t{64} << 10;
 
 void Relax() {
@@ -129,25 +129,20 @@ void ThreadPool::Drain(Part& part, bool is_own, int thread) {
   if (num_done > 0 && num_unfinished_.fetch_sub(num_done) == num_done) finished_.Notify();
 }
 
-void ThreadPool::Expect(const Streams& streams) {
-  for (size_t i = 0; i < std::size(expected_starts_); ++i) {
-    expected_starts_[i].store(reinterpret_cast<uintptr_t>(streams.starts[i]),
-                              std::memory_order_relaxed);
-  }
-  expected_stride_.store(streams.stride, std::memory_order_relaxed);
-  expected_count_.store(streams.count, std::memory_order_relaxed);
+void ThreadPool::Expect(const Stream& stream) {
+  expected_start_.store(reinterpret_cast<uintptr_t>(stream.start), std::memory_order_relaxed);
+  expected_stride_.store(stream.stride, std::memory_order_relaxed);
+  expected_count_.store(stream.count, std::memory_order_relaxed);
 }
 
 template <typename Condition>
 void ThreadPool::FetchExpected(int thread, Condition should_stop) const {
   const size_t first = PartBegin(expected_count_, thread, num_threads_) * expected_stride_;
-  const uintptr_t starts[] = {expected_starts_[0], expected_starts_[1]};
-  if (starts[0] == 0) return;
+  const uintptr_t start = expected_start_;
+  if (start == 0) return;
   for (size_t at = first; at < first + kExpectedBytes && !should_stop(); at += kCacheLine) {
-    for (const uintptr_t start : starts) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): it need not point into any array.
-      if (start != 0) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
-    }
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it need not point into any array.
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
   }
 }
 

@@ -42,16 +42,15 @@ class ThreadPool {
     });
   }
 
-  // Memory that a coming loop will read: `stride` bytes for each of its `count` indices, from each
-  // start that is not null.
-  struct Streams {
-    const uint8_t* starts[2] = {};
+  // Memory that a coming loop will read: `stride` bytes for each of its `count` indices.
+  struct Stream {
+    const uint8_t* start = nullptr;
     size_t stride = 0;
     int count = 0;
   };
 
-  // From now on, a thread that has to wait spends the time fetching its part of these. Only a hint.
-  void Expect(const Streams& streams);
+  // From now on, a thread that has to wait spends the time fetching its part of this. Only a hint.
+  void Expect(const Stream& stream);
 
  private:
   using Invoker = void (*)(const void* body, int begin, int end, int thread);
@@ -105,7 +104,7 @@ class ThreadPool {
   alignas(kCacheLine) std::atomic<int> num_unfinished_ = 0;
 
   // A mixture of two hints only fetches the wrong memory.
-  alignas(kCacheLine) std::atomic<uintptr_t> expected_starts_[2] = {};
+  alignas(kCacheLine) std::atomic<uintptr_t> expected_start_ = 0;
   std::atomic<size_t> expected_stride_ = 0;
   std::atomic<int> expected_count_ = 0;
 

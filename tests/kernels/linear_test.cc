@@ -273,7 +273,7 @@ TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
   const RandomWeights up(41, 192, kFormats[7], 2);
   const RandomWeights other(20, 192, kFormats[4], 3);
   const WeightSource* sources[] = {&gate, &up, &other, &gate};
-  const cpu::PackedWeights packed(pool_, sources);
+  const cpu::PackedWeights packed(pool_, sources, {{&gate, &up}});
   const std::vector<float> in = Inputs(kTokens * 192);
   const std::vector<float> bias = random_.Normals(41);
   std::vector<float> gated(kTokens * 41, NAN);
@@ -328,6 +328,25 @@ TEST(PackedWeights, TakeAboutTheirSizeInAGgufFile) {
     const WeightSource* sources[] = {&weights};
     EXPECT_LE(cpu::PackedWeights::SizeBytes(sources), 1.03 * 16 * bytes_of_256_weights[i])
         << FormatName(kGgufFormats[i]);
+  }
+}
+
+TEST(PackedWeights, OfPartnersAlternateAndLeaveTheirNeighboursWhole) {
+  cpu::ThreadPool pool(2);
+  for (const WeightFormat& format : kFormats) {
+    const RandomWeights first(70, ColsFor(format), format, 1);
+    const RandomWeights between(5, 64, {4, 32}, 2);
+    const RandomWeights second(70, 96, {8, 32}, 3);
+    const WeightSource* sources[] = {&first, &between, &second};
+    const cpu::PackedWeights packed(pool, sources, {{&first, &second}});
+    EXPECT_LT(packed.Of(second).data, packed.Of(first).data + packed.Of(first).panel_stride);
+    for (const WeightSource* source : sources) {
+      for (int row = 0; row < source->rows(); ++row) {
+        std::vector<float> got(source->cols(), NAN);
+        cpu::UnpackRow(packed.Of(*source), row, got.data());
+        ASSERT_TRUE(SameBits(got, reference::WeightRow(*source, row))) << FormatName(format);
+      }
+    }
   }
 }
 

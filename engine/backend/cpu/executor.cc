@@ -22,22 +22,22 @@ int MostHeads(const Program& program) {
 }
 
 // Parts lie end to end, and the pool shares out their panels in that order.
-ThreadPool::Streams WeightStreams(const LinearStage& stage) {
+ThreadPool::Stream WeightStream(const LinearStage& stage) {
   const LinearPart& first = stage.parts.front();
-  ThreadPool::Streams streams = {.starts = {first.linear.weights->data},
-                                 .stride = first.linear.weights->panel_bytes};
-  if (first.gate.weights != nullptr) streams.starts[1] = first.gate.weights->data;
+  const PackedMatrix* matrix =
+      first.gate.weights != nullptr ? first.gate.weights : first.linear.weights;
+  ThreadPool::Stream stream = {.start = matrix->data, .stride = matrix->panel_stride};
   for (const LinearPart& part : stage.parts) {
-    streams.count += DivideUp(part.linear.weights->rows, kPanelRows);
+    stream.count += DivideUp(part.linear.weights->rows, kPanelRows);
   }
-  return streams;
+  return stream;
 }
 
-std::vector<ThreadPool::Streams> NextWeights(const std::vector<Stage>& stages) {
-  std::vector<ThreadPool::Streams> next(stages.size());
+std::vector<ThreadPool::Stream> NextWeights(const std::vector<Stage>& stages) {
+  std::vector<ThreadPool::Stream> next(stages.size());
   for (size_t i = stages.size() - 1; i > 0; --i) {
     const auto* linear = std::get_if<LinearStage>(&stages[i]);
-    next[i - 1] = linear != nullptr ? WeightStreams(*linear) : next[i];
+    next[i - 1] = linear != nullptr ? WeightStream(*linear) : next[i];
   }
   return next;
 }
@@ -46,7 +46,7 @@ std::vector<ThreadPool::Streams> NextWeights(const std::vector<Stage>& stages) {
 
 Executor::Executor(const Context& context, const Program& program, const BackendInfo& limits)
     : context_(context),
-      weights_(context.pool, WeightsInOrderOfUse(program)),
+      weights_(context.pool, WeightsInOrderOfUse(program), GatedPairs(program)),
       stages_(Lower(program, weights_)),
       next_weights_(NextWeights(stages_)),
       rotary_tables_(program.rotary_tables),

@@ -65,7 +65,7 @@ class Executor {
   const Context context_;
   const PackedWeights weights_;
   const std::vector<Stage> stages_;
-  const std::vector<ThreadPool::Streams> next_weights_;  // By stage: the first to be read after it.
+  const std::vector<ThreadPool::Stream> next_weights_;  // By stage: the first to be read after it.
   const std::vector<RotaryTable> rotary_tables_;
   const CacheLayout cache_layout_;
 

@@ -214,6 +214,20 @@ std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program) {
   return sources;
 }
 
+PackedWeights::Partners GatedPairs(const Program& program) {
+  PackedWeights::Partners pairs;
+  for (size_t i = 2; i < program.ops.size(); ++i) {
+    const auto* gate = std::get_if<LinearOp>(&program.ops[i - 2]);
+    const auto* up = std::get_if<LinearOp>(&program.ops[i - 1]);
+    if (gate != nullptr && up != nullptr && gate->weights != up->weights &&
+        gate->weights->rows() == up->weights->rows() &&
+        std::holds_alternative<GatedActivationOp>(program.ops[i])) {
+      pairs[gate->weights.get()] = up->weights.get();
+    }
+  }
+  return pairs;
+}
+
 std::vector<Stage> Lower(const Program& program, const PackedWeights& weights) {
   return Lowering(program, weights).Run();
 }

@@ -104,6 +104,9 @@ int FirstOpOfSelectedRows(const Program& program);
 
 std::vector<const WeightSource*> WeightsInOrderOfUse(const Program& program);
 
+// For each gate, the matrix whose results it gates.
+PackedWeights::Partners GatedPairs(const Program& program);
+
 // The stages point into `weights`, and keep nothing of `program`.
 std::vector<Stage> Lower(const Program& program, const PackedWeights& weights);
 

@@ -102,12 +102,12 @@ inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int c
   const WeightFormat& format = matrix.format;
   const int inside = Min(count, (matrix.rows + kPanelRows - 1) / kPanelRows - first_panel);
   constexpr int kPanelsAhead = 4;
-  const size_t ahead = kPanelsAhead * matrix.panel_bytes;
-  const uint8_t* panel = matrix.data + first_panel * matrix.panel_bytes;
+  const size_t ahead = kPanelsAhead * matrix.panel_stride;
+  const uint8_t* panel = matrix.data + first_panel * matrix.panel_stride;
   if (inside < count) std::memset(out + inside, 0, (count - inside) * sizeof(ExpandedBlock));
   if (format.bits == 0) {
     const int column_bytes = PanelFactorBytes(format.type);
-    for (int i = 0; i < inside; ++i, panel += matrix.panel_bytes) {
+    for (int i = 0; i < inside; ++i, panel += matrix.panel_stride) {
       FetchBytes(panel + ahead + col * column_bytes, kBlockCols * column_bytes);
       ExpandPlain(matrix, panel, col, out[i]);
     }
@@ -118,7 +118,7 @@ inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int c
                       : format.bits == 6 ? ExpandQuantized<6>
                                          : ExpandQuantized<8>;
   const BlockPlace place(format, col);
-  for (int i = 0; i < inside; ++i, panel += matrix.panel_bytes) {
+  for (int i = 0; i < inside; ++i, panel += matrix.panel_stride) {
     if (format.two_level) FetchBytes(panel + ahead + place.super_group, kCacheLine);
     FetchBytes(panel + ahead + place.groups[0], kCacheLine);
     FetchBytes(panel + ahead + place.levels, format.bits * kCacheLine);

@@ -197,7 +197,7 @@ void MultiplyQuantized(const PanelProduct& product) {
 template <typename Tiles>
 void MultiplyPanel(const PackedMatrix& matrix, int panel, const Activations& in, float* out) {
   const WeightFormat& format = matrix.format;
-  const uint8_t* weights = matrix.data + panel * matrix.panel_bytes;
+  const uint8_t* weights = matrix.data + panel * matrix.panel_stride;
   if (format.bits == 0) {
     const auto multiply = format.type == DType::kBF16  ? MultiplyPlain<DType::kBF16>
                           : format.type == DType::kF16 ? MultiplyPlain<DType::kF16>
