@@ -22,8 +22,10 @@ MODEL_NAME = "smol"
 MODEL_ALIAS = "owner/smol"
 MAX_MODEL_LEN = 2048
 TINY_MODEL = REPOSITORY / "tests/e2e/quantized_v1"  # Random, with 257 tokens and a context of 256.
-IS_SANITIZED = BINARY.exists() and re.search(rb"__[at]san_init", BINARY.read_bytes()) is not None
-PATIENCE_SECONDS = 1200 if IS_SANITIZED else 120  # Only bounds a test that would otherwise hang.
+SANITIZERS = (
+    set(re.findall(rb"__(asan|tsan|ubsan)_", BINARY.read_bytes())) if BINARY.exists() else set()
+)
+PATIENCE_SECONDS = 1200 if SANITIZERS else 120  # Only bounds a test that would otherwise hang.
 # Whatever a test leaves out, the program takes no fixed port and asks no hub.
 CONFINED = {"NIBBLE_PORT": "0", "NIBBLE_GRPC_PORT": "0", "HF_HUB_OFFLINE": "1"}
 
@@ -108,7 +110,7 @@ class Server:
 
     def __exit__(self, *_):
         with self._cleanup:
-            if IS_SANITIZED:  # Leaks are looked for only at an orderly exit.
+            if SANITIZERS:  # Leaks are looked for only at an orderly exit.
                 self.process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.process.wait(30)

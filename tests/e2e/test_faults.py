@@ -10,7 +10,7 @@ import threading
 import grpc
 import pytest
 from grpc_client import connect, pb, pb_grpc
-from harness import PATIENCE_SECONDS, events_of, wait_until
+from harness import PATIENCE_SECONDS, SANITIZERS, events_of, wait_until
 from scripted import ScriptedServer
 
 Code = grpc.StatusCode
@@ -155,6 +155,9 @@ def test_grpc_connections_past_the_limit_are_closed_until_a_place_is_free(start_
         wait_until(lambda: answers_over_grpc(server), "the place is free")
 
 
+@pytest.mark.skipif(
+    b"ubsan" in SANITIZERS, reason="without a free descriptor, UBSan finds every type wrong"
+)
 def test_both_ports_outlast_a_shortage_of_descriptors(start_tiny):
     server = start_tiny()
     pid = server.process.pid
