@@ -1,11 +1,11 @@
-// How a model's publisher recommends sampling from it.
+// How a model's publisher, or whoever serves it, recommends sampling from it.
 #pragma once
 
 #include <optional>
 
 namespace nibble {
 
-// What the model's files leave out is empty.
+// What they leave out is empty.
 struct SamplingDefaults {
   std::optional<float> temperature;
   std::optional<float> top_p;

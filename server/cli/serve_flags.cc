@@ -7,6 +7,7 @@
 #include "server/cli/access_flags.h"
 #include "server/cli/adapter_flags.h"
 #include "server/cli/common_flags.h"
+#include "server/cli/sampling_flag.h"
 #include "server/cli/settings.h"
 #include "server/cli/tuning_flags.h"
 #include "server/cli/vllm_flags.h"
@@ -60,6 +61,7 @@ void AddModelFlags(CLI::App& command, ServeFlags& flags) {
           "Tokens of prompt and output; by default, as much of the model's context as fits")
       ->type_name("N");
   AddFileFlag(command, "--chat-template", flags.chat_template_file, "Use this Jinja template");
+  AddSamplingFlag(command, flags.sampling_overrides);
 }
 
 void AddNetworkFlags(CLI::App& command, ServeFlags& flags) {

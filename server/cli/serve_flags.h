@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/backend/backend.h"
+#include "engine/base/sampling_defaults.h"
 #include "engine/checkpoint/quantize.h"
 #include "engine/engine.h"
 #include "server/grpc/grpc_server.h"
@@ -49,6 +50,7 @@ struct ServeFlags {
   std::string revision;
   std::string chat_template_file;
   Quantization quantization = Quantization::kNone;
+  SamplingDefaults sampling_overrides;
   BackendOptions backend;  // A max_context of 0 is the model's, or as much of it as fits.
   EngineOptions engine;
   ServiceOptions service;

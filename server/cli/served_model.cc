@@ -7,6 +7,7 @@
 
 #include "engine/model/open_model.h"
 #include "server/cli/format_bytes.h"
+#include "server/cli/sampling_flag.h"
 
 namespace nibble {
 namespace {
@@ -58,7 +59,7 @@ ServedModel LoadServedModel(const std::filesystem::path& path, const ServeFlags&
   }
   spdlog::info("model: {}", model.description);
   return {std::move(opened.tokenizer),  std::move(opened.chat_template),
-          std::move(opened.end_tokens), model.sampling,
+          std::move(opened.end_tokens), Overridden(model.sampling, flags.sampling_overrides),
           LoraSites(model.program),     StartEngine(model, flags)};
 }
 

@@ -54,7 +54,7 @@ constexpr FlagGroup kIdleFlags[] = {
 constexpr FlagGroup kRefusedFlags[] = {
     {"enable-expert-parallel", "mixtures of experts are not served"},
     {"tokenizer= tokenizer-revision= skip-tokenizer-init hf-overrides= rope-scaling= rope-theta= "
-     "override-generation-config= disable-sliding-window",
+     "disable-sliding-window",
      "serve a folder whose files say so instead"},
     {"default-chat-template-kwargs=", "send `chat_template_kwargs` with each request"},
     {"download-dir=", "set HF_HUB_CACHE"},

@@ -157,6 +157,47 @@ def test_a_flag_beats_a_variable_which_beats_a_file_saved_on_windows(model_dir, 
         assert "KV cache: 1024 tokens" in server.log()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.05},
+        {"top_k": 2},
+        {"top_p": 0.1},
+        {"min_p": 0.9},
+        {"repetition_penalty": 0.1},
+    ],
+    ids=str,
+)
+def test_overrides_are_what_a_request_leaves_out(start_tiny, settings):
+    def text(server, **options):
+        with server.client() as client:
+            reply = client.completions.create(
+                model="tiny", prompt="ab", max_tokens=24, seed=1, extra_body=options
+            )
+        return reply.choices[0].text
+
+    plain = start_tiny()
+    overridden = start_tiny("--override-generation-config", json.dumps(settings))
+    assert text(overridden) == text(plain, **settings) != text(plain)
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    assert text(overridden, **neutral) == text(plain)
+
+
+@pytest.mark.parametrize(
+    "value, cause",
+    [
+        ("temperature=1", "must be a JSON object"),
+        ("[]", "must be a JSON object"),
+        ('{"temperature": "1"}', "temperature must be a number from 0 to 2"),
+        ('{"top_p": 1.5}', "top_p must be a number from 0 to 1"),
+        ('{"top_k": 1.5}', "top_k must be a whole number"),
+        ('{"max_new_tokens": 9}', 'not "max_new_tokens"'),
+    ],
+)
+def test_a_bad_override_is_named(tmp_path, value, cause):
+    assert cause in error_of(nibble("serve", tmp_path, "--override-generation-config", value), 2)
+
+
 def test_a_command_line_of_vllm_works(model_dir):
     idle = {
         "--enable-auto-tool-choice": [],
