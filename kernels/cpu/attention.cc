@@ -37,45 +37,29 @@ void AppendToCache(const KernelTable& kernels, const AttentionShape& shape, cons
 // The steps of one batch's attention. Segments count from the first that the batch sees.
 class PagedAttention::BatchRunner {
  public:
-  BatchRunner(const KernelTable& kernels, const AttentionParams& params, const QueryBatch& batch)
-      : kernels_(kernels), params_(params), batch_(batch) {
-    const AttentionShape& shape = params.shape;
-    const AttentionChunk& chunk = *batch.chunk;
-    const int group_size = shape.num_heads / shape.num_kv_heads;
-    for (int i = 0; i < batch.num_queries; ++i) {
-      const int row = (batch.first_query + i) / group_size;
-      const int head = batch.kv_head * group_size + (batch.first_query + i) % group_size;
-      const int position = chunk.num_keys - chunk.num_rows + row;
-      const int64_t index = int64_t{chunk.first_row + row} * shape.num_heads + head;
-      queries_[i] = {.values = params.queries + index * shape.head_dim,
-                     .slope = params.slopes != nullptr ? params.slopes[head] : 0,
-                     .position = position,
-                     .keys_begin = FirstKeySeen(shape, position),
-                     .keys_end = shape.causal ? position + 1 : chunk.num_keys};
-    }
+  BatchRunner(const KernelTable& kernels, const AttentionParams& params,
+              std::span<const QueryBatch> batches, size_t index)
+      : kernels_(kernels),
+        params_(params),
+        batch_(batches[index]),
+        next_batch_(batches[std::min(index + 1, batches.size() - 1)]) {
+    for (int i = 0; i < batch_.num_queries; ++i) queries_[i] = QueryOf(batch_, i);
   }
 
   int num_segments() const {
-    return DivideUp(keys_end(), kSegmentKeys) - keys_begin() / kSegmentKeys;
+    return DivideUp(queries_[batch_.num_queries - 1].keys_end, kSegmentKeys) -
+           queries_[0].keys_begin / kSegmentKeys;
   }
 
   void Attend(int segment, PartialAttention* out) const {
-    const int start = (keys_begin() / kSegmentKeys + segment) * kSegmentKeys;
-    KeySegment keys = {.begin = std::max(start, keys_begin()),
-                       .end = std::min(start + kSegmentKeys, keys_end()),
-                       .head_dim = params_.shape.head_dim,
-                       .scale = params_.shape.scale};
-    const int32_t* table = params_.page_tables + batch_.chunk->first_table_entry;
-    for (int page = keys.begin / kPageSize, i = 0; page * kPageSize < keys.end; ++page, ++i) {
-      keys.pages[i] = HeadInPage(params_.cache, table[page], batch_.kv_head, keys.head_dim);
-    }
-    // After a head's last segment comes the next head's first.
-    const bool is_last = keys.end == keys_end();
-    const int next_page = (is_last ? keys_begin() : keys.end) / kPageSize;
-    const int next_head = (batch_.kv_head + (is_last ? 1 : 0)) % params_.shape.num_kv_heads;
-    for (int i = 0; i < kPagesAhead; ++i) {
-      const int page = std::min(next_page + i, (keys_end() - 1) / kPageSize);
-      keys.upcoming[i] = HeadInPage(params_.cache, table[page], next_head, keys.head_dim);
+    KeySegment keys = SegmentOf(batch_, segment);
+    // A thread's tasks mostly follow each other.
+    const KeySegment next =
+        segment + 1 < num_segments() ? SegmentOf(batch_, segment + 1) : SegmentOf(next_batch_, 0);
+    const int num_pages = DivideUp(next.end, kPageSize) - next.begin / kPageSize;
+    for (int i = 0; i < kHalvesAhead; ++i) {
+      keys.upcoming[i] =
+          next.pages[i % num_pages] + (i < num_pages ? 0 : kPageSize * keys.head_dim);
     }
     kernels_.attend(keys, queries_, batch_.num_queries, out);
   }
@@ -94,12 +78,40 @@ class PagedAttention::BatchRunner {
   }
 
  private:
-  int keys_begin() const { return queries_[0].keys_begin; }
-  int keys_end() const { return queries_[batch_.num_queries - 1].keys_end; }
+  AttentionQuery QueryOf(const QueryBatch& batch, int i) const {
+    const AttentionShape& shape = params_.shape;
+    const AttentionChunk& chunk = *batch.chunk;
+    const int group_size = shape.num_heads / shape.num_kv_heads;
+    const int row = (batch.first_query + i) / group_size;
+    const int head = batch.kv_head * group_size + (batch.first_query + i) % group_size;
+    const int position = chunk.num_keys - chunk.num_rows + row;
+    const int64_t index = int64_t{chunk.first_row + row} * shape.num_heads + head;
+    return {.values = params_.queries + index * shape.head_dim,
+            .slope = params_.slopes != nullptr ? params_.slopes[head] : 0,
+            .position = position,
+            .keys_begin = FirstKeySeen(shape, position),
+            .keys_end = shape.causal ? position + 1 : chunk.num_keys};
+  }
+
+  KeySegment SegmentOf(const QueryBatch& batch, int segment) const {
+    const int keys_begin = QueryOf(batch, 0).keys_begin;
+    const int keys_end = QueryOf(batch, batch.num_queries - 1).keys_end;
+    const int start = (keys_begin / kSegmentKeys + segment) * kSegmentKeys;
+    KeySegment keys = {.begin = std::max(start, keys_begin),
+                       .end = std::min(start + kSegmentKeys, keys_end),
+                       .head_dim = params_.shape.head_dim,
+                       .scale = params_.shape.scale};
+    const int32_t* table = params_.page_tables + batch.chunk->first_table_entry;
+    for (int page = keys.begin / kPageSize, i = 0; page * kPageSize < keys.end; ++page, ++i) {
+      keys.pages[i] = HeadInPage(params_.cache, table[page], batch.kv_head, keys.head_dim);
+    }
+    return keys;
+  }
 
   const KernelTable& kernels_;
   const AttentionParams& params_;
   const QueryBatch& batch_;
+  const QueryBatch& next_batch_;
   AttentionQuery queries_[kQueriesPerBatch];
 };
 
@@ -139,7 +151,7 @@ void PagedAttention::Run(const AttentionParams& params) {
 
 void PagedAttention::RunWhole(const AttentionParams& params) {
   context_.pool.ForEach(static_cast<int>(batches_.size()), [&](int batch, int thread) {
-    const BatchRunner runner(context_.kernels, params, batches_[batch]);
+    const BatchRunner runner(context_.kernels, params, batches_, batch);
     PartialAttention* totals = &partials_[thread * 2 * kQueriesPerBatch];
     PartialAttention* next = totals + kQueriesPerBatch;
     runner.Attend(0, totals);
@@ -159,11 +171,11 @@ void PagedAttention::RunSplit(const AttentionParams& params, int max_segments, i
   context_.pool.ForEach(num_batches * max_segments, [&](int task, int /*thread*/) {
     const int batch = task / max_segments;
     const int segment = task % max_segments;
-    const BatchRunner runner(context_.kernels, params, batches_[batch]);
+    const BatchRunner runner(context_.kernels, params, batches_, batch);
     if (segment < runner.num_segments()) runner.Attend(segment, partials_of(batch, segment));
   });
   context_.pool.ForEach(num_batches, [&](int batch, int /*thread*/) {
-    const BatchRunner runner(context_.kernels, params, batches_[batch]);
+    const BatchRunner runner(context_.kernels, params, batches_, batch);
     for (int segment = 1; segment < runner.num_segments(); ++segment) {
       runner.Merge(partials_of(batch, segment), partials_of(batch, 0));
     }

@@ -119,13 +119,14 @@ struct AttentionQuery {
 
 // The most queries that share one pass over a segment: a multiple of every register tile.
 constexpr int kQueriesPerBatch = 96;
-// How far the fetching of keys and values runs ahead of their use, in pages.
-constexpr int kPagesAhead = 2;
+// A segment is read by halves of pages: all its keys, then all its values. Their fetching runs this
+// many halves ahead of their use.
+constexpr int kHalvesAhead = 4;
 
 // The keys [begin, end) of one KV head, all within one segment.
 struct KeySegment {
-  const uint16_t* pages[kSegmentPages];   // From the page that holds `begin` on.
-  const uint16_t* upcoming[kPagesAhead];  // The pages that will probably be read after these.
+  const uint16_t* pages[kSegmentPages];    // From the page that holds `begin` on.
+  const uint16_t* upcoming[kHalvesAhead];  // The halves that will probably be read after these.
   int begin;
   int end;
   int head_dim;

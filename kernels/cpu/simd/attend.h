@@ -44,13 +44,13 @@ class SegmentView {
       halves_[page] = segment.pages[page];
       halves_[num_pages + page] = segment.pages[page] + head_dim * kPageSize;
     }
-    for (int i = 0; i < kPagesAhead; ++i) halves_[2 * num_pages + i] = segment.upcoming[i];
+    for (int i = 0; i < kHalvesAhead; ++i) halves_[2 * num_pages + i] = segment.upcoming[i];
   }
 
-  // The halves of pages in the order of their use: all keys, all values, then the upcoming keys. A
+  // The halves of pages in the order of their use: all keys, all values, then the upcoming ones. A
   // strip that runs past the last page of keys reads values, and its scores are ignored.
   const uint16_t* Half(int index) const {
-    return halves_[Min(index, 2 * num_pages + kPagesAhead - 1)];
+    return halves_[Min(index, 2 * num_pages + kHalvesAhead - 1)];
   }
 
   // What consecutive queries see between them. Empty if `end` is not above `begin`.
@@ -65,7 +65,7 @@ class SegmentView {
   const int num_pages;
 
  private:
-  const uint16_t* halves_[2 * kSegmentPages + kPagesAhead];
+  const uint16_t* halves_[2 * kSegmentPages + kHalvesAhead];
 };
 
 // sums[q][v] += factors[q][index] * load(v)
@@ -106,7 +106,6 @@ NIBBLE_INLINE void StoreSums(const F32 (&sums)[kQueries][kVectors], float* out, 
 
 constexpr size_t kScoreStride = sizeof(TileRow) / sizeof(float);
 constexpr size_t kPartialStride = sizeof(PartialAttention) / sizeof(float);
-constexpr int kHalvesPerLine = kCacheLine / sizeof(uint16_t);
 
 // Turns a query's scores into weights, in the pages of `tile`.
 inline void Softmax(const SegmentView& view, KeyRange tile, const AttentionQuery& query,
@@ -152,18 +151,15 @@ template <int kQueries>
   for (int page = 0; page < view.num_pages; page += kPages) {
     const uint16_t* keys[kPages];
     const uint16_t* upcoming[kPages];
-    NIBBLE_UNROLL
-    for (int p = 0; p < kPages; ++p) {
+    NIBBLE_FOR(p, kPages) {
       keys[p] = view.Half(page + p);
-      upcoming[p] = view.Half(page + p + kPagesAhead);
+      upcoming[p] = view.Half(page + p + kHalvesAhead);
     }
     F32 sums[kQueries][kPages * kPageVectors] = {};
     // Two dimensions of a page's keys are one cache line.
     for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
-      NIBBLE_UNROLL
-      for (int p = 0; p < kPages; ++p) __builtin_prefetch(upcoming[p] + pair * kPageSize);
-      NIBBLE_UNROLL
-      for (size_t i = 0; i < 2; ++i) {
+      NIBBLE_FOR(p, kPages) FetchToSecondCache(upcoming[p] + pair * kPageSize);
+      NIBBLE_FOR(i, 2) {
         const auto load = [&](int v) {
           return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize +
                          v % kPageVectors * kLanes);
@@ -180,34 +176,41 @@ template <int kQueries>
 [[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights,
                                  PartialAttention* out) {
   constexpr int kCols = kPagesAtOnce<kQueries> * kPageSize;
+  constexpr int kVectors = kCols / kLanes;
   const size_t head_dim = view.head_dim;
-  for (size_t dim = 0; dim < head_dim; dim += kCols) {
-    F32 sums[kQueries][kCols / kLanes] = {};
-    for (int page = 0; page < view.num_pages; ++page) {
-      const uint16_t* values = view.Half(view.num_pages + page) + dim;
-      const uint16_t* upcoming = view.Half(view.num_pages + page + kPagesAhead) + dim;
-      const size_t end = Min((page + 1) * kPageSize, view.keys.end);
-      size_t key = Max(page * kPageSize, view.keys.begin);
-      for (size_t offset = key % kPageSize * head_dim; key < end; ++key, offset += head_dim) {
-        __builtin_prefetch(upcoming + offset);
-        const auto load = [&](int v) { return LoadF16(values + offset + v * kLanes); };
+  for (int page = 0; page < view.num_pages; ++page) {
+    const size_t begin = Max(page * kPageSize, view.keys.begin);
+    const size_t end = Min((page + 1) * kPageSize, view.keys.end);
+    const uint16_t* upcoming = view.Half(view.num_pages + page + kHalvesAhead);
+    for (size_t dim = 0; dim < head_dim; dim += kCols) {
+      F32 sums[kQueries][kVectors];
+      NIBBLE_FOR(q, kQueries) {
+        NIBBLE_FOR(v, kVectors) {
+          sums[q][v] = page == 0 ? F32{} : Load(out[q].values + dim + v * kLanes);
+        }
+      }
+      const uint16_t* values =
+          view.Half(view.num_pages + page) + begin % kPageSize * head_dim + dim;
+      for (size_t key = begin; key < end; ++key, values += head_dim, upcoming += kCols) {
+        FetchToSecondCache(upcoming);
+        const auto load = [&](int v) { return LoadF16(values + v * kLanes); };
         AddOuterProduct(weights, key, load, sums);
       }
+      StoreSums(sums, out[0].values + dim, kPartialStride);
     }
-    StoreSums(sums, out[0].values + dim, kPartialStride);
   }
 }
 
-// Fetches a segment's pages in the order of their use, a few lines at a time.
+// Fetches a segment's halves in the order of their use, a few lines at a time.
 class PageFetcher {
  public:
   explicit PageFetcher(const SegmentView& view) : view_(view) {}
 
   void Fetch(int num_lines) {
-    for (; num_lines > 0 && half_ < 2 * view_.num_pages + kPagesAhead; num_lines -= kLinesAtOnce) {
-      NIBBLE_UNROLL
-      for (int i = 0; i < kLinesAtOnce; ++i, offset_ += kHalvesPerLine) {
-        __builtin_prefetch(view_.Half(half_) + offset_, 0, 2);
+    for (; num_lines > 0 && half_ < 2 * view_.num_pages + kHalvesAhead; num_lines -= kLinesAtOnce) {
+      NIBBLE_FOR(line, kLinesAtOnce) {
+        FetchToSecondCache(view_.Half(half_) + offset_);
+        offset_ += kCacheLine / sizeof(uint16_t);
       }
       if (offset_ < view_.head_dim * kPageSize) continue;
       offset_ = 0;
@@ -219,7 +222,7 @@ class PageFetcher {
   static constexpr int kLinesAtOnce = 4;
 
   const SegmentView& view_;
-  int half_ = kPagesAhead;  // Those before it were the last segment's upcoming pages.
+  int half_ = kHalvesAhead;  // Those before it were the last segment's upcoming ones.
   int offset_ = 0;
 };
 
