@@ -20,10 +20,11 @@ class AmxKernel {
     asm volatile("ldtilecfg %0" ::"m"(kShapes));
     for (int first = 0; first < product.num_blocks; first += kChunkBlocks) {
       const int count = Min(kChunkBlocks, product.num_blocks - first);
+      Fetcher fetcher(reader.position(), product.num_tokens / kTokens);
       for (int i = 0; i < count; ++i) Unpack({reader.Next(), chunk[i]});
       for (int token = 0; token + kTokens <= product.num_tokens; token += kTokens) {
-        AddTile(chunk, count, product.in.From(token, first),
-                token == 0 ? reader.position() : nullptr, product.out + token * kPanelRows);
+        fetcher = AddTile(chunk, count, product.in.From(token, first),
+                          product.out + token * kPanelRows, fetcher);
       }
     }
     asm volatile("tilerelease" ::);  // A thread that holds no tiles is cheaper to switch.
@@ -31,6 +32,7 @@ class AmxKernel {
 
  private:
   using Block = UnpackedBlock<Form>;
+  using Fetcher = SharedFetcher<Form, 1>;
 
   static constexpr int kRuns = Form::kSpanRuns;
   static constexpr int kSpanCols = kRuns * kRunCols;
@@ -86,9 +88,8 @@ class AmxKernel {
     if (span >= 2) Fetch<kTurn ^ 2>(dots[kTurn ^ 2]);
   }
 
-  // Fetches the next chunk's weights from `upcoming` on, unless that is null.
-  [[gnu::noinline]] static void AddTile(const Block* chunk, int num_blocks, TokenBlocks in,
-                                        const uint8_t* upcoming, float* out) {
+  [[gnu::noinline]] static Fetcher AddTile(const Block* chunk, int num_blocks, TokenBlocks in,
+                                           float* out, Fetcher fetcher) {
     const int num_spans = num_blocks * Form::kSpans;
     Tile<F32, kTokens> sums;
     LoadTile(out, sums);
@@ -101,13 +102,14 @@ class AmxKernel {
       if (span < kTurns) continue;
       const int block = (span - kTurns) / Form::kSpans;
       const int half = span % Form::kSpans;
-      if (upcoming != nullptr && half == 0) upcoming = PrefetchBlock<Form>(upcoming);
+      if (half == 0) fetcher.Fetch();
       NIBBLE_FOR(t, kTokens) {
         AddSpan<Form, 1>(&dots[span % kTurns][t], chunk[block].spans[half], in.From(t, block), half,
                          &sums[t]);
       }
     }
     StoreTile(sums, out);
+    return fetcher;
   }
 };
 

@@ -72,6 +72,7 @@ template <int kBits, int kRuns>
 struct IntegerDot {
   static_assert(kRuns << kBits <= 256);
   static constexpr bool kCentered = kRuns << kBits == 256;
+  static constexpr int kLowBit = 0;
 
   static U32 Prepare(U32 levels) { return levels; }
   static I32 Add(I32 partial, U32 levels, U32 inputs) {
@@ -100,6 +101,7 @@ struct IntegerDot {
 template <int kRuns>
 struct IntegerDot<8, kRuns> {
   static constexpr bool kCentered = true;
+  static constexpr int kLowBit = 0;
 
   static U32 Prepare(U32 levels) { return levels ^ 0x80808080; }
   static I32 Add(I32 partial, U32 levels, U32 inputs) {

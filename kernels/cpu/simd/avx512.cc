@@ -65,8 +65,9 @@ void Pin(Vector& value) {
 template <int kBits, int kRuns>
 struct IntegerDot {
   static constexpr bool kCentered = false;
+  static constexpr int kLowBit = 8 - kBits;
 
-  static U32 Prepare(U32 levels) { return levels << (8 - kBits); }
+  static U32 Prepare(U32 levels) { return levels; }
 
   // The instruction broadcasts a run as it loads it. From the intrinsic GCC makes two or three.
   static I32 Add(I32 partial, U32 levels, const int8_t* inputs) {

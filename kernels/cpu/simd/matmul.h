@@ -119,19 +119,24 @@ template <typename Form, int kTokens>
   PanelReader<Form> reader(product.format, product.panel);
   Tile<F32, kTokens> sums = {};
   for (int i = 0; i < product.num_blocks; ++i) {
-    PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
+    FetchAhead<Form>(reader.position());
     AddBlock<Form>(reader.Next(), product.in.From(0, i), sums);
   }
   StoreTile(sums, product.out);
 }
 
 template <typename Form, int kTokens>
-[[gnu::noinline]] void AddUnpacked(const UnpackedBlock<Form>* blocks, int num_blocks,
-                                   const TokenBlocks in, float* out) {
+[[gnu::noinline]] SharedFetcher<Form> AddUnpacked(const UnpackedBlock<Form>* blocks, int num_blocks,
+                                                  const TokenBlocks in, float* out,
+                                                  SharedFetcher<Form> fetcher) {
   Tile<F32, kTokens> sums;
   LoadTile(out, sums);
-  for (int i = 0; i < num_blocks; ++i) AddBlock<Form>(blocks[i], in.From(0, i), sums);
+  for (int i = 0; i < num_blocks; ++i) {
+    fetcher.Fetch();
+    AddBlock<Form>(blocks[i], in.From(0, i), sums);
+  }
   StoreTile(sums, out);
+  return fetcher;
 }
 
 // All whole tiles, a chunk of columns at a time. The first tile unpacks the chunk for the others.
@@ -142,17 +147,18 @@ template <typename Form, int kTokens>
   std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
   for (int first = 0; first < product.num_blocks; first += kChunkBlocks) {
     const int count = Min(kChunkBlocks, product.num_blocks - first);
+    SharedFetcher<Form> fetcher(reader.position(), product.num_tokens / kTokens);
     Tile<F32, kTokens> sums;
     LoadTile(product.out, sums);
     for (int i = 0; i < count; ++i) {
-      PrefetchBlock<Form>(reader.position() + kPrefetchBytes);
+      fetcher.Fetch();
       const UnpackingBlock<Form> block = {reader.Next(), chunk[i]};
       AddBlock<Form>(block, product.in.From(0, first + i), sums);
     }
     StoreTile(sums, product.out);
     for (int token = kTokens; token + kTokens <= product.num_tokens; token += kTokens) {
-      AddUnpacked<Form, kTokens>(chunk, count, product.in.From(token, first),
-                                 product.out + token * kPanelRows);
+      fetcher = AddUnpacked<Form, kTokens>(chunk, count, product.in.From(token, first),
+                                           product.out + token * kPanelRows, fetcher);
     }
   }
 }
@@ -171,11 +177,11 @@ struct VectorTiles {
   template <typename Form>
   static void Multiply(PanelProduct product) {
     constexpr int kTokens = kIntegerTileTokens;
-    if (product.num_tokens >= kTokens) {
+    if (product.num_tokens >= 2 * kTokens) {
       MultiplySharing<Form, kTokens>(product);
       product.Skip(product.num_tokens / kTokens * kTokens);
     }
-    MultiplyPackedTiles<Form, kTokens / 2>(product);
+    MultiplyPackedTiles<Form, kTokens>(product);
   }
 };
 

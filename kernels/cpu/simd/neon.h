@@ -71,8 +71,9 @@ void Pin(Vector& value) {
 template <int kBits, int kRuns>
 struct IntegerDot {
   static constexpr bool kCentered = true;
+  static constexpr int kLowBit = 8 - kBits;
 
-  static U32 Prepare(U32 levels) { return levels << (8 - kBits) ^ 0x80808080; }
+  static U32 Prepare(U32 levels) { return levels ^ 0x80808080; }
 
   static I32 Add(I32 partial, U32 levels, U32 inputs) {
     const int8x16_t a = vreinterpretq_s8_u32(levels);

@@ -27,32 +27,69 @@ struct SpanFactors {
   F32 offsets[kPanelVectors];
 };
 
-// One vector of a run, with a level in the low bits of each byte.
-template <int kBits>
+// One vector of a run, with a level in each byte from bit kLowBit up.
+template <int kBits, int kLowBit = 0>
 NIBBLE_INLINE U32 UnpackRun(const uint8_t* lines, int run, int vector) {
   U32 levels = {};
-  int filled = 0;
+  int to = kLowBit;
   NIBBLE_UNROLL
   for (const LevelPiece& piece : kLevelPieces<kBits>[run]) {
     if (piece.width == 0) break;
-    const auto bytes =
+    auto bytes =
         reinterpret_cast<U32>(Load(lines + piece.line * kCacheLine + vector * sizeof(U32)));
-    // Masking first lets the mask's instruction do the load.
-    U32 bits = bytes & 0x01010101U * ((1U << piece.width) - 1) << piece.shift;
-    if (piece.shift != 0) Pin(bits);
-    levels |= bits >> (piece.shift - filled);
-    filled += piece.width;
+    const uint32_t mask = 0x01010101U * ((1U << piece.width) - 1);
+    if constexpr (kLowBit == 0) {
+      // Masking first lets the mask's instruction do the load.
+      bytes &= mask << piece.shift;
+      if (piece.shift != 0) Pin(bytes);
+      levels |= bytes >> (piece.shift - to);
+    } else {
+      // Masking last lets one instruction both mask and merge.
+      levels |= (to < piece.shift ? bytes >> (piece.shift - to) : bytes << (to - piece.shift)) &
+                mask << to;
+    }
+    to += piece.width;
   }
   return levels;
 }
 
-// Fetches a block's levels, and a line more for its scales. Returns where they end.
+// The same as Form's dot product takes it.
 template <typename Form>
-NIBBLE_INLINE const uint8_t* PrefetchBlock(const uint8_t* at) {
-  NIBBLE_UNROLL
-  for (int line = 0; line <= Form::kBits; ++line) __builtin_prefetch(at + line * kCacheLine);
-  return at + (Form::kBits + 1) * kCacheLine;
+NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
+  return Form::Dot::Prepare(UnpackRun<Form::kBits, Form::Dot::kLowBit>(lines, run, vector));
 }
+
+// For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
+template <typename Form>
+NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
+  NIBBLE_FOR(line, Form::kBits + 1) {
+    __builtin_prefetch(position + kPrefetchBytes + line * kCacheLine);
+  }
+}
+
+// For tiles that take turns with a chunk of blocks. Each fetches its share of a later chunk, so
+// that memory works all the time, and not only while the first tile unpacks.
+template <typename Form, int kLeastTiles = 2>
+class SharedFetcher {
+ public:
+  NIBBLE_INLINE SharedFetcher(const uint8_t* chunk, int num_tiles)
+      : at_(chunk + kBytesAhead), step_(kBlockBytes / num_tiles) {}
+
+  // To be called by every tile for every block.
+  NIBBLE_INLINE void Fetch() {
+    NIBBLE_FOR(line, (Form::kBits + kLeastTiles) / kLeastTiles) {
+      FetchToSecondCache(at_ + line * kCacheLine);
+    }
+    at_ += step_;
+  }
+
+ private:
+  static constexpr int kBlockBytes = Form::kBits * kCacheLine + 40;  // With the usual scales.
+  static constexpr int kBytesAhead = 8192;
+
+  const uint8_t* at_;
+  int step_;
+};
 
 // A block that is still packed.
 template <typename Form>
@@ -61,7 +98,7 @@ struct PackedBlock {
   SpanFactors spans[Form::kSpans];
 
   NIBBLE_INLINE U32 Levels(int run, int vector) const {
-    return Form::Dot::Prepare(UnpackRun<Form::kBits>(lines, run, vector));
+    return PreparedRun<Form>(lines, run, vector);
   }
 
   NIBBLE_INLINE const SpanFactors& Factors(int span) const { return spans[span]; }

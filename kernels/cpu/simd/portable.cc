@@ -65,8 +65,9 @@ struct IntegerDot {
   // Whether a level counts less kMiddleLevel.
   static constexpr bool kCentered = true;
 
-  // From a level in the low bits of each byte to what Add() takes.
-  static U32 Prepare(U32 levels) { return levels << (8 - kBits) ^ 0x80808080; }
+  // From a level in each byte, from this bit up, to what Add() takes.
+  static constexpr int kLowBit = 8 - kBits;
+  static U32 Prepare(U32 levels) { return levels ^ 0x80808080; }
 
   static I32 Add(I32 partial, U32 levels, U32 inputs) {
     using I16 = int16_t __attribute__((vector_size(4 * kLanes)));

@@ -27,11 +27,13 @@ NIBBLE_INLINE void AddSteppedBlock(const SuperGroup& group, int block, const Tok
   NIBBLE_FOR_TILE(t, v) sums[t][v] = MulAdd(terms[t][v], Splat(in[t].scale), sums[t][v]);
 }
 
-template <typename Form, int kTokens, typename SuperGroup>
-NIBBLE_INLINE void AddSuperGroup(const SuperGroup& group, const TokenBlocks& in, float* out) {
+// Calls fetch(block) for each block.
+template <typename Form, int kTokens, typename SuperGroup, typename Fetch>
+NIBBLE_INLINE void AddSuperGroup(const SuperGroup& group, const TokenBlocks& in, float* out,
+                                 Fetch fetch) {
   Tile<F32, kTokens> unscaled = {};
   for (int block = 0; block < kSuperGroupBlocks; ++block) {
-    group.Prefetch(block);
+    fetch(block);
     AddSteppedBlock<Form>(group, block, in.From(0, block), unscaled);
   }
   Tile<F32, kTokens> sums;
@@ -53,9 +55,10 @@ NIBBLE_INLINE void AddSuperGroup(const SuperGroup& group, const TokenBlocks& in,
 // The whole tiles after the first. Out of line, so that its loop has all the registers.
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddLaterTiles(const UnpackedSuperGroup<Form>& unpacked, const TokenBlocks in,
-                                     int num_tokens, float* out) {
+                                     int num_tokens, float* out, SharedFetcher<Form> fetcher) {
   for (int token = kTokens; token + kTokens <= num_tokens; token += kTokens) {
-    AddSuperGroup<Form, kTokens>(unpacked, in.From(token, 0), out + token * kPanelRows);
+    AddSuperGroup<Form, kTokens>(unpacked, in.From(token, 0), out + token * kPanelRows,
+                                 [&](int) { fetcher.Fetch(); });
   }
 }
 
@@ -65,9 +68,11 @@ template <typename Form, int kTokens>
   UnpackedSuperGroup<Form> unpacked;
   for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
     const UnpackingSuperGroup<Form> unpacking = {{product.panel, first}, unpacked};
-    AddSuperGroup<Form, kTokens>(unpacking, product.in.From(0, first), product.out);
+    SharedFetcher<Form> fetcher(unpacking.from.position(), product.num_tokens / kTokens);
+    AddSuperGroup<Form, kTokens>(unpacking, product.in.From(0, first), product.out,
+                                 [&](int) { fetcher.Fetch(); });
     AddLaterTiles<Form, kTokens>(unpacked, product.in.From(0, first), product.num_tokens,
-                                 product.out);
+                                 product.out, fetcher);
   }
 }
 
@@ -76,8 +81,9 @@ template <typename Form, int kTokens>
 [[gnu::noinline]] void AddSteppedPacked(PanelProduct product) {
   if (product.num_tokens >= kTokens) {
     for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
-      AddSuperGroup<Form, kTokens>(PackedSuperGroup<Form>(product.panel, first),
-                                   product.in.From(0, first), product.out);
+      const PackedSuperGroup<Form> group(product.panel, first);
+      AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out,
+                                   [&](int block) { group.Prefetch(block); });
     }
     product.Skip(kTokens);
   }
@@ -100,11 +106,11 @@ struct SteppedTiles {
   static void MultiplyStepped(PanelProduct product) {
     constexpr int kTokens = kIntegerTileTokens;
     std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
-    if (product.num_tokens >= kTokens) {
+    if (product.num_tokens >= 2 * kTokens) {
       AddSteppedSharing<Form, kTokens>(product);
       product.Skip(product.num_tokens / kTokens * kTokens);
     }
-    AddSteppedPacked<Form, kTokens / 2>(product);
+    AddSteppedPacked<Form, kTokens>(product);
   }
 };
 

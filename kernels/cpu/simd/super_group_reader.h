@@ -29,12 +29,12 @@ class PackedSuperGroup {
   NIBBLE_INLINE PackedSuperGroup(const uint8_t* panel, int first_block)
       : at_(panel + first_block / kSuperGroupBlocks * kBytes) {}
 
-  NIBBLE_INLINE void Prefetch(int block) const {
-    PrefetchBlock<Form>(Block(block) + kPrefetchBytes);
-  }
+  NIBBLE_INLINE const uint8_t* position() const { return at_; }
+
+  NIBBLE_INLINE void Prefetch(int block) const { FetchAhead<Form>(Block(block)); }
 
   NIBBLE_INLINE U32 Levels(int block, int run, int vector) const {
-    return Form::Dot::Prepare(UnpackRun<Form::kBits>(Block(block) + kStepBytes, run, vector));
+    return PreparedRun<Form>(Block(block) + kStepBytes, run, vector);
   }
 
   NIBBLE_INLINE U32 Steps(int block, int span, int vector) const {
@@ -69,7 +69,6 @@ struct alignas(kCacheLine) UnpackedSuperGroup {
   F32 scales[kPanelVectors];
   F32 offsets[kSuperGroupBlocks][kPanelVectors];
 
-  NIBBLE_INLINE void Prefetch(int /*block*/) const {}
   NIBBLE_INLINE U32 Levels(int block, int run, int v) const { return levels[block][run][v]; }
   NIBBLE_INLINE U32 Steps(int block, int span, int v) const { return steps[block][span][v]; }
   NIBBLE_INLINE F32 Scales(int v) const { return scales[v]; }
@@ -81,8 +80,6 @@ template <typename Form>
 struct UnpackingSuperGroup {
   PackedSuperGroup<Form> from;
   UnpackedSuperGroup<Form>& to;
-
-  NIBBLE_INLINE void Prefetch(int block) const { from.Prefetch(block); }
 
   NIBBLE_INLINE U32 Levels(int block, int run, int v) const {
     return to.levels[block][run][v] = from.Levels(block, run, v);
