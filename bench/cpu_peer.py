@@ -159,11 +159,12 @@ class Comparison:
 
     def measure_round(self, number: int) -> dict[str, Figures]:
         figures: dict[str, Figures] = defaultdict(dict)
-        figures["machine"][BANDWIDTH] = self.measure_bandwidth()
         contenders = [("nibble", self.serve_nibble), ("peer", self.serve_peer)]
         for index, streams in enumerate(sorted({LOADS[name].streams for name in self.loads})):
             for who, start in contenders if number % 2 else reversed(contenders):
                 label = f"{who}-{number}"
+                if who == "nibble" and index == 0:  # Just before the decoding that it judges.
+                    figures["machine"][BANDWIDTH] = self.measure_bandwidth()
                 with start(streams, self.out / f"{label}-server-{streams}.log") as server:
                     figures[who] |= self.measure_loads(server, streams, label)
                     if index == 0:
