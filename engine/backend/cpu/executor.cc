@@ -66,6 +66,7 @@ Executor::Executor(const Context& context, const Program& program, const Backend
   const size_t widest = *std::max_element(program.value_widths.begin(), program.value_widths.end());
   gathered_ = MapArray<float>(widest * max_rows);
   blocks_ = MapArray<ActivationBlock>(widest / kBlockCols * max_rows);
+  trimmed_chunks_.reserve(limits.max_sequences);
   projections_.reserve(values_.size());  // No two parts of a stage write one value.
 }
 
@@ -107,6 +108,18 @@ LayerCache Executor::CacheOf(const CacheSite& site) const {
           cache_layout_.page_strides[site.cache_group]};
 }
 
+// The plan's chunks, each from its first row whose logits are wanted.
+const std::vector<AttentionChunk>& Executor::ChunksOfLogitRows() {
+  trimmed_chunks_.clear();
+  for (const AttentionChunk& chunk : plan_->chunks) {
+    const auto first = std::ranges::lower_bound(plan_->logit_rows, chunk.first_row);
+    const int end = chunk.first_row + chunk.num_rows;
+    if (first == plan_->logit_rows.end() || *first >= end) continue;
+    trimmed_chunks_.push_back({*first, end - *first, chunk.num_keys, chunk.first_table_entry});
+  }
+  return trimmed_chunks_;
+}
+
 // They read the value itself, and not a copy that was gathered for the weights.
 void Executor::AddAdapters(const LinearStage& stage) {
   adapters_.BeginStage();
@@ -142,7 +155,7 @@ void Executor::Run(const LinearStage& stage) {
 void Executor::Run(const AttentionStage& stage) {
   attention_.Run({.shape = stage.site.shape,
                   .cache = CacheOf(stage.site),
-                  .chunks = plan_->chunks,
+                  .chunks = stage.is_last ? ChunksOfLogitRows() : plan_->chunks,
                   .page_tables = plan_->page_tables[stage.site.cache_group].data(),
                   .queries = values_[stage.queries].Row(0),
                   .out = values_[stage.out].Row(0)});

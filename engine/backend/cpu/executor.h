@@ -46,6 +46,7 @@ class Executor {
   void PlaceRows(std::span<const SampleResult> last_samples);
   float* RowOf(const LinearInput& input, int row) const;
   LayerCache CacheOf(const CacheSite& site) const;
+  const std::vector<AttentionChunk>& ChunksOfLogitRows();
   void AddAdapters(const LinearStage& stage);
 
   void Run(const RowStage& stage);
@@ -75,6 +76,7 @@ class Executor {
   MappedArray<float> gathered_;
   MappedArray<ActivationBlock> blocks_;
   std::vector<Projection> projections_;
+  std::vector<AttentionChunk> trimmed_chunks_;
   PagedAttention attention_;
   AdapterSlots adapters_;
 

@@ -45,13 +45,12 @@ bool SameInput(const LinearOp& a, const LinearOp& b) {
 class Lowering {
  public:
   Lowering(const Program& program, const PackedWeights& weights)
-      : program_(program), weights_(weights) {}
+      : program_(program), weights_(weights), select_at_(FirstOpOfSelectedRows(program)) {}
 
   std::vector<Stage> Run() && {
     const std::vector<Op>& ops = program_.ops;
-    const size_t select_at = FirstOpOfSelectedRows(program_);
     while (next_ < ops.size()) {
-      if (next_ == select_at) SelectRows();
+      if (next_ == select_at_) SelectRows();
       std::visit([this](const auto& op) { Take(op); }, ops[next_++]);
     }
     return std::move(stages_);
@@ -71,7 +70,7 @@ class Lowering {
   void Take(const AttentionOp& op) {
     const CacheSite site = {op.shape, op.cache_group, num_layers_++};
     Take(AppendRow{site, op.keys, op.values});
-    stages_.emplace_back(AttentionStage{site, op.queries, op.out});
+    stages_.emplace_back(AttentionStage{site, op.queries, op.out, next_ == select_at_});
   }
 
   void Take(const LogitsOp& op) {
@@ -170,6 +169,7 @@ class Lowering {
 
   const Program& program_;
   const PackedWeights& weights_;
+  const size_t select_at_;
   size_t next_ = 0;
   int num_layers_ = 0;
   std::vector<Stage> stages_;

@@ -82,6 +82,7 @@ struct AttentionStage {
   CacheSite site;
   ValueId queries;
   ValueId out;
+  bool is_last;  // The SelectStage follows, so only the rows that it keeps need a result.
 };
 
 // Drops the rows whose logits are not wanted, as soon as no other row can depend on them.
