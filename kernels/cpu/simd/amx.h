@@ -32,23 +32,24 @@ class AmxKernel {
 
  private:
   using Block = UnpackedBlock<Form>;
-  using Fetcher = SharedFetcher<Form, 1>;
+  using Fetcher = SharedFetcher<Form>;
 
   static constexpr int kRuns = Form::kSpanRuns;
   static constexpr int kSpanCols = kRuns * kRunCols;
-  // Matrix registers are not renamed, so spans take turns: registers 0 to 3 hold products, 4 and 5
-  // activations, and 6 and 7 levels.
-  static constexpr int kTurns = 4;
+  // Matrix registers are not renamed, so spans take turns: registers 0 and 1 hold products, 2 and 3
+  // activations, and 4 and 5 levels.
+  static constexpr int kTurns = 2;
+  // Nor does a load of one start early, so activations must be in the first cache by then.
+  static constexpr int kBlocksAhead = 5;
 
   struct alignas(kCacheLine) Shapes {
     uint8_t palette[16];
     uint16_t row_bytes[16];
     uint8_t rows[16];
   };
-  static constexpr Shapes kShapes = {
-      {1},
-      {64, 64, 64, 64, kSpanCols, kSpanCols, 64, 64},
-      {kTokens, kTokens, kTokens, kTokens, kTokens, kTokens, kRuns, kRuns}};
+  static constexpr Shapes kShapes = {{1},
+                                     {64, 64, kSpanCols, kSpanCols, 64, 64},
+                                     {kTokens, kTokens, kTokens, kTokens, kRuns, kRuns}};
 
   NIBBLE_INLINE static void Unpack(const UnpackingBlock<Form>& block) {
     NIBBLE_FOR(run, kBlockRuns) block.Levels(run, 0);
@@ -67,25 +68,20 @@ class AmxKernel {
         :
         : [inputs] "r"(in.first[block].levels + run * kRunCols),
           [stride] "r"(in.stride * sizeof(ActivationBlock)), [levels] "r"(chunk[block].levels[run]),
-          [line] "r"(size_t{kCacheLine}), [c] "i"(kTurn), [a] "i"(4 + kTurn % 2),
-          [b] "i"(6 + kTurn % 2)
+          [line] "r"(size_t{kCacheLine}), [c] "i"(kTurn), [a] "i"(2 + kTurn), [b] "i"(4 + kTurn)
         : "memory");
   }
 
-  template <int kTurn>
-  NIBBLE_INLINE static void Fetch(Tile<I32, kTokens>& dots) {
-    asm volatile("tilestored %%tmm%c[c], (%[to],%[line],1)"
-                 :
-                 : [to] "r"(dots), [line] "r"(size_t{kCacheLine}), [c] "i"(kTurn)
-                 : "memory");
-  }
-
-  // Starts one span, and fetches the products of the one that started two turns ago.
+  // Starts one span, and stores the products of the one before.
   template <int kTurn>
   NIBBLE_INLINE static void TakeTurn(const Block* chunk, TokenBlocks in, int span, int num_spans,
-                                     Tile<I32, kTokens> (&dots)[kTurns]) {
+                                     Tile<I32, kTokens>& dots) {
     if (span < num_spans) Multiply<kTurn>(chunk, in, span);
-    if (span >= 2) Fetch<kTurn ^ 2>(dots[kTurn ^ 2]);
+    if (span == 0) return;
+    asm volatile("tilestored %%tmm%c[c], (%[to],%[line],1)"
+                 :
+                 : [to] "r"(dots), [line] "r"(size_t{kCacheLine}), [c] "i"(1 - kTurn)
+                 : "memory");
   }
 
   [[gnu::noinline]] static Fetcher AddTile(const Block* chunk, int num_blocks, TokenBlocks in,
@@ -94,18 +90,26 @@ class AmxKernel {
     Tile<F32, kTokens> sums;
     LoadTile(out, sums);
     Tile<I32, kTokens> dots[kTurns];
-    for (int span = 0; span < num_spans + kTurns; ++span) {
-      if (span % kTurns == 0) TakeTurn<0>(chunk, in, span, num_spans, dots);
-      if (span % kTurns == 1) TakeTurn<1>(chunk, in, span, num_spans, dots);
-      if (span % kTurns == 2) TakeTurn<2>(chunk, in, span, num_spans, dots);
-      if (span % kTurns == 3) TakeTurn<3>(chunk, in, span, num_spans, dots);
-      if (span < kTurns) continue;
-      const int block = (span - kTurns) / Form::kSpans;
-      const int half = span % Form::kSpans;
+    for (int span = 0; span <= num_spans; ++span) {
+      if (span % kTurns == 0) {
+        TakeTurn<0>(chunk, in, span, num_spans, dots[0]);
+      } else {
+        TakeTurn<1>(chunk, in, span, num_spans, dots[1]);
+      }
+      if (span == 0) continue;
+      const int block = (span - 1) / Form::kSpans;
+      const int half = (span - 1) % Form::kSpans;
       if (half == 0) fetcher.Fetch();
+      // After this tile's last block comes the next tile's first.
+      const size_t ahead =
+          kBlocksAhead + (block + kBlocksAhead < num_blocks ? 0 : kTokens * in.stride - num_blocks);
+      const SpanFactors factors = chunk[block].spans[half];
+      const ActivationBlock* token = in.first + block;
       NIBBLE_FOR(t, kTokens) {
-        AddSpan<Form, 1>(&dots[span % kTurns][t], chunk[block].spans[half], in.From(t, block), half,
-                         &sums[t]);
+        AddSpan<Form, 1>(&dots[span % kTurns][t], factors, {token, 0}, half, &sums[t]);
+        if (half == 0) __builtin_prefetch(token + ahead);
+        token += in.stride;
+        asm("" : "+r"(token));  // Or GCC keeps 16 pointers, by way of the stack.
       }
     }
     StoreTile(sums, out);
@@ -113,12 +117,13 @@ class AmxKernel {
   }
 };
 
-// Takes the place of VectorTiles, and leaves it the tokens that fill no tile.
+// Takes the place of VectorTiles, and leaves it the tokens that fill no tile. It also leaves it a
+// batch of few tiles, which does better by multiplying while it unpacks.
 struct AmxTiles {
   template <typename Form>
   static void Multiply(PanelProduct product) {
     constexpr int kTokens = AmxKernel<Form>::kTokens;
-    if (product.num_tokens >= kTokens) {
+    if (product.num_tokens >= 4 * kTokens) {
       AmxKernel<Form>::Run(product);
       product.Skip(product.num_tokens / kTokens * kTokens);
     }
