@@ -99,20 +99,16 @@ void ProjectPanel(const KernelTable& kernels, const Projection& projection, int 
                       matrix.rows, out + panel * kPanelRows);
 }
 
-void ProjectPanels(const KernelTable& kernels, const Projection& projection, int begin, int end,
-                   const Activations& in) {
-  const PackedMatrix& matrix = *projection.affine.weights;
-  for (int64_t token = 0; token < in.num_tokens;) {
-    Activations pass = in;
-    if (in.values != nullptr) pass.values += token * matrix.cols;
-    if (in.blocks != nullptr) pass.blocks += token * matrix.cols / kBlockCols;
-    pass.num_tokens = static_cast<int>(in.num_tokens - token);
-    if (pass.num_tokens > kMaxPassTokens) pass.num_tokens = kTokensPerPass;
-    for (int panel = begin; panel < end; ++panel) {
-      ProjectPanel(kernels, projection, panel, {pass, static_cast<int>(token)});
-    }
-    token += pass.num_tokens;
-  }
+int NumPasses(int num_tokens) {
+  return std::max(DivideUp(num_tokens - (kMaxPassTokens - kTokensPerPass), kTokensPerPass), 1);
+}
+
+TokenPass PassOf(Activations in, int cols, int index) {
+  const int first = index * kTokensPerPass;
+  if (in.values != nullptr) in.values += int64_t{first} * cols;
+  if (in.blocks != nullptr) in.blocks += int64_t{first} * cols / kBlockCols;
+  in.num_tokens = index + 1 < NumPasses(in.num_tokens) ? kTokensPerPass : in.num_tokens - first;
+  return {in, first};
 }
 
 }  // namespace
@@ -121,12 +117,19 @@ void Linear(const Context& context, std::span<const Projection> projections,
             const Activations& in) {
   int num_panels = 0;
   for (const Projection& projection : projections) num_panels += NumPanels(projection);
-  context.pool.ForRanges(num_panels, 2, [&](int begin, int end) {
-    for (const Projection& projection : projections) {
-      const int count = NumPanels(projection);
-      ProjectPanels(context.kernels, projection, std::max(begin, 0), std::min(end, count), in);
-      begin -= count;
-      end -= count;
+  // Tasks count through the panels of one pass after another, so that a thread stays with few
+  // tokens, which its second-level cache can hold.
+  context.pool.ForRanges(NumPasses(in.num_tokens) * num_panels, 2, [&](int begin, int end) {
+    for (int index = begin / num_panels, first = index * num_panels; first < end; ++index) {
+      for (const Projection& projection : projections) {
+        const TokenPass pass = PassOf(in, projection.affine.weights->cols, index);
+        const int count = NumPanels(projection);
+        for (int panel = std::max(begin - first, 0); panel < std::min(end - first, count);
+             ++panel) {
+          ProjectPanel(context.kernels, projection, panel, pass);
+        }
+        first += count;
+      }
     }
   });
 }

@@ -143,9 +143,21 @@ TEST_P(LinearTest, RoundsActivationsToTheNearestLevel) {
   }
 }
 
+TEST_P(LinearTest, RoundsABlockTheSameAnywhereInARow) {
+  const std::vector<float> in = random_.Normals(35 * cpu::kBlockCols);
+  const std::vector<cpu::ActivationBlock> row = Quantize(in);
+  for (size_t i = 0; i < row.size(); ++i) {
+    const cpu::ActivationBlock alone = Quantize({&in[i * cpu::kBlockCols], cpu::kBlockCols})[0];
+    EXPECT_TRUE(std::ranges::equal(row[i].levels, alone.levels)) << "block " << i;
+    EXPECT_EQ(row[i].scale, alone.scale) << "block " << i;
+    EXPECT_EQ(row[i].centering, alone.centering) << "block " << i;
+  }
+}
+
 TEST_P(LinearTest, MatchesTheOracleAroundEveryTileSize) {
-  const std::pair<int, int> sizes[] = {{1, 0}, {1, 1}, {65, 1}, {15, 2}, {16, 3}, {17, 4}, {63, 5},
-                                       {3, 7}, {3, 8}, {33, 9}, {2, 31}, {2, 96}, {2, 97}};
+  const std::pair<int, int> sizes[] = {{1, 0},  {1, 1},  {65, 1}, {15, 2},  {16, 3},  {17, 4},
+                                       {63, 5}, {3, 7},  {3, 8},  {33, 9},  {2, 16},  {2, 31},
+                                       {2, 63}, {2, 64}, {2, 97}, {2, 144}, {17, 145}};
   for (const WeightFormat& format : kFormats) {
     for (const auto& [rows, tokens] : sizes) {
       const int cols = ColsFor(format);
@@ -166,9 +178,10 @@ TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
       for (const int level : {0, (1 << bits) - 1}) {
         const ConstantWeights weights(format, level);
         std::vector<float> in(32, 127);
-        EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
-        in.resize(21 * 32, -127);
-        EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
+        for (const int tokens : {1, 21, 79}) {
+          in.resize(tokens * 32, -127);
+          EXPECT_EQ(Multiply(context_, weights, in), reference::Linear(weights, in));
+        }
       }
     }
   }
@@ -176,7 +189,7 @@ TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
 
 TEST_P(LinearTest, ExtremeStepsDoNotOverflow) {
   std::vector<float> in(kSuperGroupCols, 127);
-  in.resize(7 * kSuperGroupCols, -127);  // A tile of each size.
+  in.resize(79 * kSuperGroupCols, -127);  // A tile of each size.
   for (const WeightFormat& format : kGgufFormats) {
     if (!format.two_level) continue;
     for (const int level : {0, (1 << format.bits) - 1}) {
@@ -268,7 +281,7 @@ TEST_P(LinearTest, ATokenGoesBackwardAloneAndWithTheSameBits) {
 }
 
 TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
-  constexpr int kTokens = 5;
+  constexpr int kTokens = 245;  // Threads' ranges then cross from one pass of tokens to the next.
   const RandomWeights gate(41, 192, kFormats[0], 1);
   const RandomWeights up(41, 192, kFormats[7], 2);
   const RandomWeights other(20, 192, kFormats[4], 3);

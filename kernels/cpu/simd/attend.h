@@ -171,7 +171,8 @@ template <int kQueries>
   }
 }
 
-// Reads no value outside the segment's keys: the rest of those pages may hold anything.
+// Goes a page at a time, as they are fetched. Reads no value outside the segment's keys: the rest
+// of those pages may hold anything.
 template <int kQueries>
 [[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights,
                                  PartialAttention* out) {

@@ -6,8 +6,31 @@
 namespace nibble::cpu {
 namespace {
 
-// `halves` holds the levels of each half of a block, summed lane by lane.
-NIBBLE_INLINE void SetCenterings(const I32 (&halves)[2], ActivationBlock& block) {
+NIBBLE_INLINE float LargestMagnitude(const float* block) {
+  // As integers, magnitudes keep their order and NaN is the largest.
+  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
+  I32 magnitudes = {};
+  NIBBLE_FOR(v, kBlockCols / kLanes) {
+    magnitudes = larger(magnitudes, reinterpret_cast<I32>(Load(block + v * kLanes)) & 0x7FFFFFFF);
+  }
+  return __builtin_bit_cast(float, ReduceLanes(magnitudes, larger));
+}
+
+NIBBLE_INLINE void SetLevels(const float* in, float largest, ActivationBlock& block) {
+  const F32 inverse = Splat(largest > 1e-30F ? 127 / largest : 0);
+  NIBBLE_FOR(v, kBlockCols / kLanes) {
+    const F32 shifted = MulAdd(Load(in + v * kLanes), inverse, Splat(kRounder));
+    StoreLowBytes(reinterpret_cast<I32>(shifted), block.levels + v * kLanes);
+  }
+  block.scale = largest / 127;
+}
+
+NIBBLE_INLINE void SetCenterings(ActivationBlock& block) {
+  I32 halves[2] = {};
+  NIBBLE_FOR(v, kBlockCols / kLanes) {
+    halves[2 * v * kLanes / kBlockCols] +=
+        LoadI8(reinterpret_cast<const uint8_t*>(block.levels) + v * kLanes);
+  }
   int pairs[2][2];
   NIBBLE_FOR(half, 2) {
     I32 sums = halves[half] + SwapLanes<1>(halves[half]);
@@ -23,27 +46,16 @@ NIBBLE_INLINE void SetCenterings(const I32 (&halves)[2], ActivationBlock& block)
   block.centering = block.scale * (-kMiddleLevel * sum);
 }
 
+// A block's steps make one long chain, so each goes over several blocks, which then overlap.
 inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
-  const auto larger = [](I32 a, I32 b) { return a > b ? a : b; };
-  for (const ActivationBlock* end = out + num_blocks; out < end; ++out, in += kBlockCols) {
-    // As integers, magnitudes keep their order and NaN is the largest.
-    I32 magnitudes = {};
-    NIBBLE_UNROLL
-    for (int i = 0; i < kBlockCols; i += kLanes) {
-      magnitudes = larger(magnitudes, reinterpret_cast<I32>(Load(in + i)) & 0x7FFFFFFF);
-    }
-    const auto largest = __builtin_bit_cast(float, ReduceLanes(magnitudes, larger));
-    const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    I32 sums[2] = {};
-    NIBBLE_UNROLL
-    for (int i = 0; i < kBlockCols; i += kLanes) {
-      const F32 shifted = MulAdd(Load(in + i), Splat(inverse), Splat(kRounder));
-      StoreLowBytes(reinterpret_cast<I32>(shifted), out->levels + i);
-      // The low bytes alone, or the bits of a NaN would overflow the sum.
-      sums[2 * i / kBlockCols] += reinterpret_cast<I32>(reinterpret_cast<U32>(shifted) << 24) >> 24;
-    }
-    out->scale = largest / 127;
-    SetCenterings(sums, *out);
+  constexpr int kBlocksAtOnce = 16;
+  for (int first = 0; first < num_blocks; first += kBlocksAtOnce) {
+    const int count = Min(kBlocksAtOnce, num_blocks - first);
+    float largest[kBlocksAtOnce];
+    for (int i = 0; i < count; ++i) largest[i] = LargestMagnitude(in + (first + i) * kBlockCols);
+    for (int i = 0; i < count; ++i)
+      SetLevels(in + (first + i) * kBlockCols, largest[i], out[first + i]);
+    for (int i = 0; i < count; ++i) SetCenterings(out[first + i]);
   }
 }
 

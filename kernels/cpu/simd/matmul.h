@@ -119,7 +119,7 @@ template <typename Form, int kTokens>
   PanelReader<Form> reader(product.format, product.panel);
   Tile<F32, kTokens> sums = {};
   for (int i = 0; i < product.num_blocks; ++i) {
-    FetchAhead<Form>(reader.position());
+    FetchAhead<Form, kTokens>(reader.position());
     AddBlock<Form>(reader.Next(), product.in.From(0, i), sums);
   }
   StoreTile(sums, product.out);

@@ -60,24 +60,32 @@ NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
 }
 
 // For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
-template <typename Form>
+// A tile with much arithmetic cannot afford to wait for room in the first cache's short queue.
+template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
+  if (kTokens <= 2 && ProcessorKeepsUp()) return;
   NIBBLE_FOR(line, Form::kBits + 1) {
-    __builtin_prefetch(position + kPrefetchBytes + line * kCacheLine);
+    const uint8_t* at = position + line * kCacheLine;
+    if constexpr (kTokens <= 2) {
+      __builtin_prefetch(at + kPrefetchBytes);
+    } else {
+      FetchToSecondCache(at + kFarPrefetchBytes);
+      __builtin_prefetch(at + kPrefetchBytes / 3);
+    }
   }
 }
 
-// For tiles that take turns with a chunk of blocks. Each fetches its share of a later chunk, so
-// that memory works all the time, and not only while the first tile unpacks.
-template <typename Form, int kLeastTiles = 2>
+// For two or more tiles that take turns with a chunk of blocks. Each fetches its share of a later
+// chunk, so that memory works all the time, and not only while the first tile unpacks.
+template <typename Form>
 class SharedFetcher {
  public:
   NIBBLE_INLINE SharedFetcher(const uint8_t* chunk, int num_tiles)
-      : at_(chunk + kBytesAhead), step_(kBlockBytes / num_tiles) {}
+      : at_(chunk + kFarPrefetchBytes), step_(kBlockBytes / num_tiles) {}
 
   // To be called by every tile for every block.
   NIBBLE_INLINE void Fetch() {
-    NIBBLE_FOR(line, (Form::kBits + kLeastTiles) / kLeastTiles) {
+    NIBBLE_FOR(line, Form::kBits / 2 + 1) {
       FetchToSecondCache(at_ + line * kCacheLine);
     }
     at_ += step_;
@@ -85,7 +93,6 @@ class SharedFetcher {
 
  private:
   static constexpr int kBlockBytes = Form::kBits * kCacheLine + 40;  // With the usual scales.
-  static constexpr int kBytesAhead = 8192;
 
   const uint8_t* at_;
   int step_;

@@ -68,7 +68,7 @@ template <typename Form, int kTokens>
   UnpackedSuperGroup<Form> unpacked;
   for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
     const UnpackingSuperGroup<Form> unpacking = {{product.panel, first}, unpacked};
-    SharedFetcher<Form> fetcher(unpacking.from.position(), product.num_tokens / kTokens);
+    SharedFetcher<Form> fetcher(unpacking.from.Block(0), product.num_tokens / kTokens);
     AddSuperGroup<Form, kTokens>(unpacking, product.in.From(0, first), product.out,
                                  [&](int) { fetcher.Fetch(); });
     AddLaterTiles<Form, kTokens>(unpacked, product.in.From(0, first), product.num_tokens,
@@ -82,8 +82,9 @@ template <typename Form, int kTokens>
   if (product.num_tokens >= kTokens) {
     for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
       const PackedSuperGroup<Form> group(product.panel, first);
-      AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out,
-                                   [&](int block) { group.Prefetch(block); });
+      AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out, [&](int block) {
+        FetchAhead<Form, kTokens>(group.Block(block));
+      });
     }
     product.Skip(kTokens);
   }

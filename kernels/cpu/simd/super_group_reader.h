@@ -29,9 +29,9 @@ class PackedSuperGroup {
   NIBBLE_INLINE PackedSuperGroup(const uint8_t* panel, int first_block)
       : at_(panel + first_block / kSuperGroupBlocks * kBytes) {}
 
-  NIBBLE_INLINE const uint8_t* position() const { return at_; }
-
-  NIBBLE_INLINE void Prefetch(int block) const { FetchAhead<Form>(Block(block)); }
+  NIBBLE_INLINE const uint8_t* Block(int index) const {
+    return at_ + kNumFactors * kFactorBytes + index * kBlockBytes;
+  }
 
   NIBBLE_INLINE U32 Levels(int block, int run, int vector) const {
     return PreparedRun<Form>(Block(block) + kStepBytes, run, vector);
@@ -52,10 +52,6 @@ class PackedSuperGroup {
  private:
   NIBBLE_INLINE F32 Factor(int index, int vector) const {
     return LoadF16(at_ + index * kFactorBytes + vector * kVectorBytes<DType::kF16>);
-  }
-
-  NIBBLE_INLINE const uint8_t* Block(int index) const {
-    return at_ + kNumFactors * kFactorBytes + index * kBlockBytes;
   }
 
   const uint8_t* at_;

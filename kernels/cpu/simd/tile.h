@@ -8,6 +8,17 @@ namespace {
 
 // How far ahead of its loads a stream of weights is fetched: some times memory's latency.
 constexpr int kPrefetchBytes = 3072;
+// The same into the second cache, where there is room to fetch past a whole chunk.
+constexpr int kFarPrefetchBytes = 8192;
+
+// AMD's prefetchers, as measured on Zen 4, feed a loop that waits for memory best without help.
+NIBBLE_INLINE bool ProcessorKeepsUp() {
+#ifdef __AVX512F__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // A value for each of some tokens and each row of a panel.
 template <typename Vector, int kTokens>
@@ -30,6 +41,7 @@ NIBBLE_INLINE void StoreTile(const Tile<F32, kTokens>& sums, float* out) {
 inline void StorePanel(const float* results, int num_tokens, int count, bool adds, size_t stride,
                        float* out) {
   for (int token = 0; token < num_tokens; ++token, results += kPanelRows, out += stride) {
+    FetchToSecondCache(out + kPanelRows);  // For the next panel.
     ForEachVector(count, [=](int i, int lanes) {
       const F32 values = Load(results + i);
       StoreSome(adds ? LoadSome(out + i, lanes) + values : values, lanes, out + i);
