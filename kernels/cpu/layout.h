@@ -118,7 +118,7 @@ struct AttentionQuery {
 };
 
 // The most queries that share one pass over a segment: a multiple of every register tile.
-constexpr int kQueriesPerBatch = 96;
+constexpr int kQueriesPerBatch = 192;
 // A segment is read by halves of pages: all its keys, then all its values. Their fetching runs this
 // many halves ahead of their use.
 constexpr int kHalvesAhead = 4;

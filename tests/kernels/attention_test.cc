@@ -135,7 +135,7 @@ TEST_P(AttentionTest, ARowGetsTheSameBitsInAnyChunkOnAnyThreads) {
                                      {539, 540},
                                      {515, 516},
                                      {1, 30},
-                                     {251, 275},
+                                     {251, 335},
                                      {505, 540}}) {
       const std::span<const float> want(&whole[begin * QueryWidth()], (end - begin) * QueryWidth());
       EXPECT_TRUE(SameBits(Attend(context_, {{&sequence, begin, end}}), want))

@@ -60,7 +60,6 @@ NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
 }
 
 // For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
-// A tile with much arithmetic cannot afford to wait for room in the first cache's short queue.
 template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
   if (kTokens <= 2 && ProcessorKeepsUp()) return;
@@ -69,8 +68,7 @@ NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
     if constexpr (kTokens <= 2) {
       __builtin_prefetch(at + kPrefetchBytes);
     } else {
-      FetchToSecondCache(at + kFarPrefetchBytes);
-      __builtin_prefetch(at + kPrefetchBytes / 3);
+      FetchInTwoSteps(at);
     }
   }
 }

@@ -19,7 +19,7 @@ struct StreamedColumns {
 
   NIBBLE_INLINE F32 Get(size_t col, int vector) const {
     const uint8_t* at = first + (col * kPanelVectors + vector) * kVectorBytes<kType>;
-    if (vector == 0) __builtin_prefetch(at + kPrefetchBytes);
+    if (vector == 0) FetchInTwoSteps(at);
     return LoadTyped<kType>(at);
   }
 };

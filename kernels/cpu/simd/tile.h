@@ -6,10 +6,16 @@
 namespace nibble::cpu {
 namespace {
 
-// How far ahead of its loads a stream of weights is fetched: some times memory's latency.
+// How far ahead of its loads a stream of weights is fetched into the first cache: some times
+// memory's latency. In the second there is room to fetch past a whole chunk.
 constexpr int kPrefetchBytes = 3072;
-// The same into the second cache, where there is room to fetch past a whole chunk.
 constexpr int kFarPrefetchBytes = 8192;
+
+// By way of the second cache, so that the first one's short queue does not wait for memory.
+NIBBLE_INLINE void FetchInTwoSteps(const uint8_t* position) {
+  FetchToSecondCache(position + kFarPrefetchBytes);
+  __builtin_prefetch(position + kPrefetchBytes / 3);
+}
 
 // AMD's prefetchers, as measured on Zen 4, feed a loop that waits for memory best without help.
 NIBBLE_INLINE bool ProcessorKeepsUp() {
