@@ -57,7 +57,7 @@ class PagedAttention::BatchRunner {
     const KeySegment next =
         segment + 1 < num_segments() ? SegmentOf(batch_, segment + 1) : SegmentOf(next_batch_, 0);
     const int num_pages = DivideUp(next.end, kPageSize) - next.begin / kPageSize;
-    for (int i = 0; i < kHalvesAhead; ++i) {
+    for (int i = 0; i < kHalvesAhead; ++i) {  // Its keys and, if they are few, its values.
       keys.upcoming[i] =
           next.pages[i % num_pages] + (i < num_pages ? 0 : kPageSize * keys.head_dim);
     }

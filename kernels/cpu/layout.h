@@ -117,7 +117,8 @@ struct AttentionQuery {
   int keys_end;
 };
 
-// The most queries that share one pass over a segment: a multiple of every register tile.
+// The most queries that share one pass over a segment: a multiple of every register tile. Each
+// takes about 2 KiB of its thread's stack.
 constexpr int kQueriesPerBatch = 192;
 // A segment is read by halves of pages: all its keys, then all its values. Their fetching runs this
 // many halves ahead of their use.

@@ -120,15 +120,15 @@ void Linear(const Context& context, std::span<const Projection> projections,
   // Tasks count through the panels of one pass after another, so that a thread stays with few
   // tokens, which its second-level cache can hold.
   context.pool.ForRanges(NumPasses(in.num_tokens) * num_panels, 2, [&](int begin, int end) {
-    for (int index = begin / num_panels, first = index * num_panels; first < end; ++index) {
+    for (int pass_index = begin / num_panels; pass_index * num_panels < end; ++pass_index) {
+      int first_task = pass_index * num_panels;
       for (const Projection& projection : projections) {
-        const TokenPass pass = PassOf(in, projection.affine.weights->cols, index);
-        const int count = NumPanels(projection);
-        for (int panel = std::max(begin - first, 0); panel < std::min(end - first, count);
-             ++panel) {
-          ProjectPanel(context.kernels, projection, panel, pass);
+        const TokenPass pass = PassOf(in, projection.affine.weights->cols, pass_index);
+        const int end_task = first_task + NumPanels(projection);
+        for (int task = std::max(begin, first_task); task < std::min(end, end_task); ++task) {
+          ProjectPanel(context.kernels, projection, task - first_task, pass);
         }
-        first += count;
+        first_task = end_task;
       }
     }
   });

@@ -281,7 +281,7 @@ TEST_P(LinearTest, ATokenGoesBackwardAloneAndWithTheSameBits) {
 }
 
 TEST_P(LinearTest, RunsGatedAndAddingProjectionsOfMixedFormatsTogether) {
-  constexpr int kTokens = 245;  // Threads' ranges then cross from one pass of tokens to the next.
+  constexpr int kTokens = 341;  // Four passes for three threads, whose ranges then cross passes.
   const RandomWeights gate(41, 192, kFormats[0], 1);
   const RandomWeights up(41, 192, kFormats[7], 2);
   const RandomWeights other(20, 192, kFormats[4], 3);

@@ -21,7 +21,8 @@ int MostHeads(const Program& program) {
   return most;
 }
 
-// Parts lie end to end, and the pool shares out their panels in that order.
+// Parts lie end to end, and the pool shares out their panels in that order. With tokens for several
+// passes it does not and the hint is wasted, but such a step hardly waits for weights.
 ThreadPool::Stream WeightStream(const LinearStage& stage) {
   const LinearPart& first = stage.parts.front();
   const PackedMatrix* matrix =

@@ -39,7 +39,7 @@ class AmxKernel {
   // Matrix registers are not renamed, so spans take turns: registers 0 and 1 hold products, 2 and 3
   // activations, and 4 and 5 levels.
   static constexpr int kTurns = 2;
-  // Nor does a load of one start early, so activations must be in the first cache by then.
+  // So a load that misses the first cache stalls them, and activations are fetched this far ahead.
   static constexpr int kBlocksAhead = 5;
 
   struct alignas(kCacheLine) Shapes {

@@ -53,8 +53,9 @@ inline void Quantize(const float* in, int num_blocks, ActivationBlock* out) {
     const int count = Min(kBlocksAtOnce, num_blocks - first);
     float largest[kBlocksAtOnce];
     for (int i = 0; i < count; ++i) largest[i] = LargestMagnitude(in + (first + i) * kBlockCols);
-    for (int i = 0; i < count; ++i)
+    for (int i = 0; i < count; ++i) {
       SetLevels(in + (first + i) * kBlockCols, largest[i], out[first + i]);
+    }
     for (int i = 0; i < count; ++i) SetCenterings(out[first + i]);
   }
 }

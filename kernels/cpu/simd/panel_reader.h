@@ -66,7 +66,7 @@ NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
   NIBBLE_FOR(line, Form::kBits + 1) {
     const uint8_t* at = position + line * kCacheLine;
     if constexpr (kTokens <= 2) {
-      __builtin_prefetch(at + kPrefetchBytes);
+      __builtin_prefetch(at + kMemoryToFirstCacheBytes);
     } else {
       FetchInTwoSteps(at);
     }
@@ -79,18 +79,17 @@ template <typename Form>
 class SharedFetcher {
  public:
   NIBBLE_INLINE SharedFetcher(const uint8_t* chunk, int num_tiles)
-      : at_(chunk + kFarPrefetchBytes), step_(kBlockBytes / num_tiles) {}
+      : at_(chunk + kMemoryToSecondCacheBytes), step_(kBlockBytes / num_tiles) {}
 
   // To be called by every tile for every block.
   NIBBLE_INLINE void Fetch() {
-    NIBBLE_FOR(line, Form::kBits / 2 + 1) {
-      FetchToSecondCache(at_ + line * kCacheLine);
-    }
+    NIBBLE_FOR(line, kLargestShareLines) FetchToSecondCache(at_ + line * kCacheLine);
     at_ += step_;
   }
 
  private:
   static constexpr int kBlockBytes = Form::kBits * kCacheLine + 40;  // With the usual scales.
+  static constexpr int kLargestShareLines = Form::kBits / 2 + 1;     // Half a block.
 
   const uint8_t* at_;
   int step_;

@@ -6,15 +6,15 @@
 namespace nibble::cpu {
 namespace {
 
-// How far ahead of its loads a stream of weights is fetched into the first cache: some times
-// memory's latency. In the second there is room to fetch past a whole chunk.
-constexpr int kPrefetchBytes = 3072;
-constexpr int kFarPrefetchBytes = 8192;
+// How far ahead of its loads a stream of weights is fetched: some times the latency of each way.
+constexpr int kMemoryToFirstCacheBytes = 3072;
+constexpr int kMemoryToSecondCacheBytes = 8192;
+constexpr int kSecondToFirstCacheBytes = 1024;
 
 // By way of the second cache, so that the first one's short queue does not wait for memory.
 NIBBLE_INLINE void FetchInTwoSteps(const uint8_t* position) {
-  FetchToSecondCache(position + kFarPrefetchBytes);
-  __builtin_prefetch(position + kPrefetchBytes / 3);
+  FetchToSecondCache(position + kMemoryToSecondCacheBytes);
+  __builtin_prefetch(position + kSecondToFirstCacheBytes);
 }
 
 // AMD's prefetchers, as measured on Zen 4, feed a loop that waits for memory best without help.
