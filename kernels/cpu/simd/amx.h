@@ -121,13 +121,11 @@ class AmxKernel {
 // batch of few tiles, which does better by multiplying while it unpacks.
 struct AmxTiles {
   template <typename Form>
-  static void Multiply(PanelProduct product) {
+  static void Multiply(const PanelProduct& product) {
     constexpr int kTokens = AmxKernel<Form>::kTokens;
-    if (product.num_tokens >= 4 * kTokens) {
-      AmxKernel<Form>::Run(product);
-      product.Skip(product.num_tokens / kTokens * kTokens);
-    }
-    VectorTiles::Multiply<Form>(product);
+    if (product.num_tokens < 4 * kTokens) return VectorTiles::Multiply<Form>(product);
+    AmxKernel<Form>::Run(product);
+    VectorTiles::Multiply<Form>(product.AfterTiles(kTokens));
   }
 };
 

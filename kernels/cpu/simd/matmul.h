@@ -97,7 +97,8 @@ NIBBLE_INLINE void AddBlock(const Block& block, const TokenBlocks& in, Tile<F32,
   }
 }
 
-// One quantized panel times some tokens. `out` is [num_tokens][kPanelRows].
+// One quantized panel times some tokens. `out` is [num_tokens][kPanelRows]. Calls pass it by
+// reference: a copy's wide loads would wait for all earlier stores, which stalls a short panel.
 struct PanelProduct {
   const WeightFormat& format;
   const uint8_t* panel;
@@ -106,21 +107,24 @@ struct PanelProduct {
   int num_tokens;
   float* out;
 
-  void Skip(int tokens) {
-    in = in.From(tokens, 0);
-    num_tokens -= tokens;
-    out += tokens * kPanelRows;
+  NIBBLE_INLINE PanelProduct From(int token) const {
+    return {
+        format, panel, in.From(token, 0), num_blocks, num_tokens - token, out + token * kPanelRows};
   }
+
+  // What whole tiles of this size leave.
+  NIBBLE_INLINE PanelProduct AfterTiles(int size) const { return From(num_tokens / size * size); }
 };
 
 // One tile of tokens multiplies levels as they are unpacked, while memory streams in.
 template <typename Form, int kTokens>
-[[gnu::noinline]] void MultiplyPacked(const PanelProduct product) {
+[[gnu::noinline]] void MultiplyPacked(const PanelProduct& product) {
   PanelReader<Form> reader(product.format, product.panel);
+  const TokenBlocks in = product.in;
   Tile<F32, kTokens> sums = {};
-  for (int i = 0; i < product.num_blocks; ++i) {
+  for (int i = 0, count = product.num_blocks; i < count; ++i) {
     FetchAhead<Form, kTokens>(reader.position());
-    AddBlock<Form>(reader.Next(), product.in.From(0, i), sums);
+    AddBlock<Form>(reader.Next(), in.From(0, i), sums);
   }
   StoreTile(sums, product.out);
 }
@@ -165,23 +169,22 @@ template <typename Form, int kTokens>
 
 // Covers the tokens with tiles of kTokens, and the rest with tiles of half as many.
 template <typename Form, int kTokens>
-void MultiplyPackedTiles(PanelProduct product) {
-  for (; product.num_tokens >= kTokens; product.Skip(kTokens)) {
-    MultiplyPacked<Form, kTokens>(product);
+void MultiplyPackedTiles(const PanelProduct& product) {
+  for (int token = 0; token + kTokens <= product.num_tokens; token += kTokens) {
+    MultiplyPacked<Form, kTokens>(product.From(token));
   }
-  if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product);
+  if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product.AfterTiles(kTokens));
 }
 
 // Multiplies in vector registers.
 struct VectorTiles {
   template <typename Form>
-  static void Multiply(PanelProduct product) {
+  static void Multiply(const PanelProduct& product) {
     constexpr int kTokens = kIntegerTileTokens;
-    if (product.num_tokens >= 2 * kTokens) {
-      MultiplySharing<Form, kTokens>(product);
-      product.Skip(product.num_tokens / kTokens * kTokens);
-    }
-    MultiplyPackedTiles<Form, kTokens>(product);
+    if (product.num_tokens == 1) return MultiplyPacked<Form, 1>(product);
+    if (product.num_tokens < 2 * kTokens) return MultiplyPackedTiles<Form, kTokens>(product);
+    MultiplySharing<Form, kTokens>(product);
+    if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product.AfterTiles(kTokens));
   }
 };
 

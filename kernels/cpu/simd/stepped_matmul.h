@@ -78,7 +78,7 @@ template <typename Form, int kTokens>
 
 // Covers fewer than twice kTokens with at most one tile of each size.
 template <typename Form, int kTokens>
-[[gnu::noinline]] void AddSteppedPacked(PanelProduct product) {
+[[gnu::noinline]] void AddSteppedPacked(const PanelProduct& product) {
   if (product.num_tokens >= kTokens) {
     for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
       const PackedSuperGroup<Form> group(product.panel, first);
@@ -86,15 +86,14 @@ template <typename Form, int kTokens>
         FetchAhead<Form, kTokens>(group.Block(block));
       });
     }
-    product.Skip(kTokens);
   }
-  if constexpr (kTokens > 1) AddSteppedPacked<Form, kTokens / 2>(product);
+  if constexpr (kTokens > 1) AddSteppedPacked<Form, kTokens / 2>(product.AfterTiles(kTokens));
 }
 
 // Takes the place of VectorTiles, and leaves it the other formats.
 struct SteppedTiles {
   template <typename Form>
-  static void Multiply(PanelProduct product) {
+  static void Multiply(const PanelProduct& product) {
     // Q4_K and Q5_K have offsets, and Q6_K has two spans.
     if constexpr (Form::kBits < 8 && (Form::kOffsets || Form::kSpans == 2)) {
       if (PackedSuperGroup<Form>::Reads(product.format)) return MultiplyStepped<Form>(product);
@@ -104,14 +103,13 @@ struct SteppedTiles {
 
  private:
   template <typename Form>
-  static void MultiplyStepped(PanelProduct product) {
+  static void MultiplyStepped(const PanelProduct& product) {
     constexpr int kTokens = kIntegerTileTokens;
     std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
-    if (product.num_tokens >= 2 * kTokens) {
-      AddSteppedSharing<Form, kTokens>(product);
-      product.Skip(product.num_tokens / kTokens * kTokens);
-    }
-    AddSteppedPacked<Form, kTokens>(product);
+    if (product.num_tokens == 1) return AddSteppedPacked<Form, 1>(product);
+    if (product.num_tokens < 2 * kTokens) return AddSteppedPacked<Form, kTokens>(product);
+    AddSteppedSharing<Form, kTokens>(product);
+    AddSteppedPacked<Form, kTokens / 2>(product.AfterTiles(kTokens));
   }
 };
 
