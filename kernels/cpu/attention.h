@@ -2,9 +2,9 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/memory.h"
 
@@ -14,15 +14,18 @@ constexpr bool IsSupportedHeadDim(int head_dim) {
   return head_dim > 0 && head_dim % 32 == 0 && head_dim <= kMaxHeadDim;
 }
 
-// One layer's keys and values. Within a page, its KV heads follow each other.
+// One layer's keys and values. See kPageSize for the layout of a page.
 struct LayerCache {
   uint16_t* first_page = nullptr;
   size_t page_stride = 0;  // In elements; at least PageElements.
 };
 
-constexpr size_t PageElements(const AttentionShape& shape) {
-  return size_t{2} * kPageSize * shape.num_kv_heads * shape.head_dim;
+// Of a page's keys, and of its values.
+constexpr size_t HalfElements(const AttentionShape& shape) {
+  return size_t{kPageSize} * shape.num_kv_heads * shape.head_dim;
 }
+
+constexpr size_t PageElements(const AttentionShape& shape) { return 2 * HalfElements(shape); }
 
 // Stores the [num_kv_heads][head_dim] keys and values of the token at `position`.
 void AppendToCache(const KernelTable& kernels, const AttentionShape& shape, const LayerCache& cache,
@@ -47,20 +50,13 @@ class PagedAttention {
   void Run(const AttentionParams& params);
 
  private:
-  // Queries of one chunk that read one KV head, counted through the heads of each row in turn.
-  struct QueryBatch {
-    const AttentionChunk* chunk;
-    int kv_head;
-    int first_query;
-    int num_queries;
-  };
   class BatchRunner;
 
   void RunWhole(const AttentionParams& params);
-  void RunSplit(const AttentionParams& params, int max_segments, int max_queries);
+  void RunSplit(const AttentionParams& params);
 
   Context context_;
-  std::vector<QueryBatch> batches_;
+  AttentionPlan plan_;
   MappedArray<PartialAttention> partials_;
 };
 

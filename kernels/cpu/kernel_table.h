@@ -100,8 +100,8 @@ struct KernelTable {
 
   // Saturates at the largest finite fp16. `count` is a multiple of 16.
   void (*to_f16)(const float* in, int count, uint16_t* out);
-  // The queries' ranges of keys ascend, and together cover the segment. One result a query,
-  // of which there are at most kQueriesPerBatch.
+  // Each head in turn has `num_queries`, whose ranges of keys ascend and together cover the
+  // segment. One result a query, of which there are at most kQueriesPerBatch in all.
   void (*attend)(const KeySegment& keys, const AttentionQuery* queries, int num_queries,
                  PartialAttention* out);
   void (*merge)(const PartialAttention& next, int head_dim, PartialAttention& total);

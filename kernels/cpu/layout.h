@@ -91,8 +91,8 @@ struct Activations {
 // One block of columns of a panel, as floats.
 using ExpandedBlock = float[kBlockCols][kPanelRows];
 
-// One KV head's part of a page is fp16: keys as [head_dim][kPageSize], then values as
-// [kPageSize][head_dim].
+// One layer's part of a page is two halves in fp16: keys as [kv_head][head_dim][kPageSize], then
+// values as [kv_head][kPageSize][head_dim]. So neighbouring heads make one long run of memory.
 constexpr int kPageSize = 16;
 constexpr int kMaxHeadDim = 256;
 
@@ -120,14 +120,17 @@ struct AttentionQuery {
 // The most queries that share one pass over a segment: a multiple of every register tile. Each
 // takes about 2 KiB of its thread's stack.
 constexpr int kQueriesPerBatch = 192;
-// A segment is read by halves of pages: all its keys, then all its values. Their fetching runs this
-// many halves ahead of their use.
+// A segment is read by halves of pages: all its keys, then all its values. Their fetching runs
+// ahead of their use by this many times one head's part of a half.
 constexpr int kHalvesAhead = 4;
 
-// The keys [begin, end) of one KV head, all within one segment.
+// The keys [begin, end) of consecutive KV heads, all within one segment. Pointers are to the first
+// head's part of a half.
 struct KeySegment {
-  const uint16_t* pages[kSegmentPages];    // From the page that holds `begin` on.
+  const uint16_t* pages[kSegmentPages];    // The keys, from the page that holds `begin` on.
   const uint16_t* upcoming[kHalvesAhead];  // The halves that will probably be read after these.
+  size_t half_elements;                    // From a page's keys to its values.
+  int num_heads;
   int begin;
   int end;
   int head_dim;

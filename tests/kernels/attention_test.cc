@@ -144,6 +144,28 @@ TEST_P(AttentionTest, ARowGetsTheSameBitsInAnyChunkOnAnyThreads) {
   }
 }
 
+// One thread takes all the KV heads of a few rows together, and three threads some of them.
+TEST_P(AttentionTest, JoiningHeadsChangesNoBit) {
+  for (const AttentionShape& shape : {AttentionShape{15, 5, 32, 0.2F},
+                                      {26, 26, 32, 0.2F, 270},
+                                      {14, 2, 96, 0.1F, 20},
+                                      {200, 25, 32, 0.2F}}) {
+    shape_ = shape;
+    slopes_ = reference::AlibiSlopes(shape.num_heads);
+    const Sequence sequence = MakeSequence(290);
+    const std::vector<float> prompt = Attend(context_, {{&sequence, 250, 290}});
+    for (const auto& [begin, end] : {std::pair{289, 290}, {255, 257}, {251, 259}}) {
+      const std::span<const float> want(&prompt[(begin - 250) * QueryWidth()],
+                                        (end - begin) * QueryWidth());
+      for (const cpu::Context& context : {context_, lone_context_}) {
+        EXPECT_TRUE(SameBits(Attend(context, {{&sequence, begin, end}}), want))
+            << shape.num_heads << " heads, rows from " << begin;
+      }
+    }
+    EXPECT_TRUE(MatchesOracle({{&sequence, 289, 290}, {&sequence, 0, 1}, {&sequence, 255, 257}}));
+  }
+}
+
 TEST_P(AttentionTest, TheCacheSaturatesButKeepsNan) {
   Sequence sequence = MakeSequence(1);
   sequence.keys[0] = 1e9F;

@@ -36,21 +36,30 @@ struct KeyRange {
 class SegmentView {
  public:
   explicit SegmentView(const KeySegment& segment)
-      : head_dim(segment.head_dim),
+      : num_heads(segment.num_heads),
+        head_dim(segment.head_dim),
         origin(segment.begin / kPageSize * kPageSize),
         keys{segment.begin - origin, segment.end - origin},
         num_pages((keys.end + kPageSize - 1) / kPageSize) {
     for (int page = 0; page < num_pages; ++page) {
       halves_[page] = segment.pages[page];
-      halves_[num_pages + page] = segment.pages[page] + head_dim * kPageSize;
+      halves_[num_pages + page] = segment.pages[page] + segment.half_elements;
     }
     for (int i = 0; i < kHalvesAhead; ++i) halves_[2 * num_pages + i] = segment.upcoming[i];
   }
 
   // The halves of pages in the order of their use: all keys, all values, then the upcoming ones. A
   // strip that runs past the last page of keys reads values, and its scores are ignored.
-  const uint16_t* Half(int index) const {
-    return halves_[Min(index, 2 * num_pages + kHalvesAhead - 1)];
+  const uint16_t* Half(int index, int head = 0) const {
+    return halves_[Min(index, 2 * num_pages + kHalvesAhead - 1)] + head * head_dim * kPageSize;
+  }
+
+  // What to fetch while a head's part of a half is used, in a loop that takes kHalves halves at a
+  // time through all heads.
+  template <int kHalves>
+  const uint16_t* Ahead(int index, int head) const {
+    const int turn = head + kHalvesAhead / kHalves;
+    return Half(index + turn / num_heads * kHalves, turn % num_heads);
   }
 
   // What consecutive queries see between them. Empty if `end` is not above `begin`.
@@ -59,6 +68,7 @@ class SegmentView {
             Min(keys.end, queries[count - 1].keys_end - origin)};
   }
 
+  const int num_heads;
   const int head_dim;
   const int origin;  // The position of key 0.
   const KeyRange keys;
@@ -146,58 +156,76 @@ template <int kQueries>
 constexpr int kPagesAtOnce = 2 * kPageVectors* kQueries <= kSumVectors ? 2 : 1;
 
 template <int kQueries>
-[[gnu::noinline]] void ScoreKeys(const SegmentView& view, const TileRow* queries, TileRow* scores) {
+NIBBLE_INLINE void ScorePages(const SegmentView& view, int page, int head, const TileRow* queries,
+                              TileRow* scores) {
   constexpr int kPages = kPagesAtOnce<kQueries>;
-  for (int page = 0; page < view.num_pages; page += kPages) {
-    const uint16_t* keys[kPages];
-    const uint16_t* upcoming[kPages];
-    NIBBLE_FOR(p, kPages) {
-      keys[p] = view.Half(page + p);
-      upcoming[p] = view.Half(page + p + kHalvesAhead);
-    }
-    F32 sums[kQueries][kPages * kPageVectors] = {};
-    // Two dimensions of a page's keys are one cache line.
-    for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
-      NIBBLE_FOR(p, kPages) FetchToSecondCache(upcoming[p] + pair * kPageSize);
-      NIBBLE_FOR(i, 2) {
-        const auto load = [&](int v) {
-          return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize +
-                         v % kPageVectors * kLanes);
-        };
-        AddOuterProduct(queries, pair + i, load, sums);
-      }
-    }
-    StoreSums(sums, scores[0] + page * kPageSize, kScoreStride);
+  const uint16_t* keys[kPages];
+  const uint16_t* upcoming[kPages];
+  NIBBLE_FOR(p, kPages) {
+    keys[p] = view.Half(page + p, head);
+    upcoming[p] = view.Ahead<kPages>(page + p, head);
   }
+  F32 sums[kQueries][kPages * kPageVectors] = {};
+  // Two dimensions of a page's keys are one cache line.
+  for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
+    NIBBLE_FOR(p, kPages) FetchToSecondCache(upcoming[p] + pair * kPageSize);
+    NIBBLE_FOR(i, 2) {
+      const auto load = [&](int v) {
+        return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize + v % kPageVectors * kLanes);
+      };
+      AddOuterProduct(queries, pair + i, load, sums);
+    }
+  }
+  StoreSums(sums, scores[0] + page * kPageSize, kScoreStride);
 }
 
-// Goes a page at a time, as they are fetched. Reads no value outside the segment's keys: the rest
-// of those pages may hold anything.
+// Reads no value outside the segment's keys: the rest of those pages may hold anything.
 template <int kQueries>
-[[gnu::noinline]] void SumValues(const SegmentView& view, const TileRow* weights,
-                                 PartialAttention* out) {
+NIBBLE_INLINE void SumPage(const SegmentView& view, int page, int head, const TileRow* weights,
+                           PartialAttention* out) {
   constexpr int kCols = kPagesAtOnce<kQueries> * kPageSize;
   constexpr int kVectors = kCols / kLanes;
   const size_t head_dim = view.head_dim;
+  const size_t begin = Max(page * kPageSize, view.keys.begin);
+  const size_t end = Min((page + 1) * kPageSize, view.keys.end);
+  const uint16_t* upcoming = view.Ahead<1>(view.num_pages + page, head);
+  for (size_t dim = 0; dim < head_dim; dim += kCols) {
+    F32 sums[kQueries][kVectors];
+    NIBBLE_FOR(q, kQueries) {
+      NIBBLE_FOR(v, kVectors) {
+        sums[q][v] = page == 0 ? F32{} : Load(out[q].values + dim + v * kLanes);
+      }
+    }
+    const uint16_t* values =
+        view.Half(view.num_pages + page, head) + begin % kPageSize * head_dim + dim;
+    for (size_t key = begin; key < end; ++key, values += head_dim, upcoming += kCols) {
+      FetchToSecondCache(upcoming);
+      const auto load = [&](int v) { return LoadF16(values + v * kLanes); };
+      AddOuterProduct(weights, key, load, sums);
+    }
+    StoreSums(sums, out[0].values + dim, kPartialStride);
+  }
+}
+
+// Takes kQueries of each head's `stride` queries. It reads in the order of memory: all heads of a
+// half before the next half.
+template <int kQueries>
+[[gnu::noinline]] void AttendDirectly(const SegmentView& view, const AttentionQuery* queries,
+                                      const TileRow* scaled, int stride, TileRow* scores,
+                                      PartialAttention* out) {
+  for (int page = 0; page < view.num_pages; page += kPagesAtOnce<kQueries>) {
+    for (int head = 0; head < view.num_heads; ++head) {
+      ScorePages<kQueries>(view, page, head, scaled + head * stride, scores + head * stride);
+    }
+  }
+  for (int first = 0; first < view.num_heads * stride; first += stride) {
+    for (int q = first; q < first + kQueries; ++q) {
+      Softmax(view, view.keys, queries[q], scores[q], out[q]);
+    }
+  }
   for (int page = 0; page < view.num_pages; ++page) {
-    const size_t begin = Max(page * kPageSize, view.keys.begin);
-    const size_t end = Min((page + 1) * kPageSize, view.keys.end);
-    const uint16_t* upcoming = view.Half(view.num_pages + page + kHalvesAhead);
-    for (size_t dim = 0; dim < head_dim; dim += kCols) {
-      F32 sums[kQueries][kVectors];
-      NIBBLE_FOR(q, kQueries) {
-        NIBBLE_FOR(v, kVectors) {
-          sums[q][v] = page == 0 ? F32{} : Load(out[q].values + dim + v * kLanes);
-        }
-      }
-      const uint16_t* values =
-          view.Half(view.num_pages + page) + begin % kPageSize * head_dim + dim;
-      for (size_t key = begin; key < end; ++key, values += head_dim, upcoming += kCols) {
-        FetchToSecondCache(upcoming);
-        const auto load = [&](int v) { return LoadF16(values + v * kLanes); };
-        AddOuterProduct(weights, key, load, sums);
-      }
-      StoreSums(sums, out[0].values + dim, kPartialStride);
+    for (int head = 0; head < view.num_heads; ++head) {
+      SumPage<kQueries>(view, page, head, scores + head * stride, out + head * stride);
     }
   }
 }
@@ -296,18 +324,15 @@ inline void Attend(const KeySegment& segment, const AttentionQuery* queries, int
   const SegmentView view(segment);
   alignas(kCacheLine) TileRow scaled[kQueriesPerBatch];
   alignas(kCacheLine) TileRow scores[kQueriesPerBatch];
-  for (int q = 0; q < num_queries; ++q) {
+  for (int q = 0; q < view.num_heads * num_queries; ++q) {
     for (int i = 0; i < view.head_dim; i += kLanes) {
       Store(Load(queries[q].values + i) * (segment.scale * kLog2E), scaled[q] + i);
     }
   }
-  if (num_queries <= 2 * kDirectQueries) {
+  if (view.num_heads > 1 || num_queries <= 2 * kDirectQueries) {
     ForEachTile<kDirectQueries>(0, num_queries, [&]<int kQueries>(int first, Count<kQueries>) {
-      ScoreKeys<kQueries>(view, scaled + first, scores);
-      for (int q = 0; q < kQueries; ++q) {
-        Softmax(view, view.keys, queries[first + q], scores[q], out[first + q]);
-      }
-      SumValues<kQueries>(view, scores, out + first);
+      AttendDirectly<kQueries>(view, queries + first, scaled + first, num_queries, scores,
+                               out + first);
     });
     return;
   }
