@@ -62,7 +62,9 @@ NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
 // For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
 template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
-  if (kTokens <= 2 && ProcessorKeepsUp()) return;
+  if (kTokens <= 2 && PrefersSparseFetches()) {
+    return FetchToSecondCache(position + kSparseFetchBytes);
+  }
   NIBBLE_FOR(line, Form::kBits + 1) {
     const uint8_t* at = position + line * kCacheLine;
     if constexpr (kTokens <= 2) {
