@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
+
+#include "kernels/cpu/thread_pool.h"
 
 namespace nibble::cpu {
 
@@ -19,6 +22,9 @@ using MappedArray = std::unique_ptr<T[], Unmapper>;
 // Zeroed memory that becomes resident only as it is touched, in huge pages where the system
 // allows. Throws std::bad_alloc.
 MappedArray<std::byte> MapBytes(size_t size_bytes);
+
+// Touches memory from MapBytes that is still all zeros, so that no later use waits for the system.
+void MakeResident(ThreadPool& pool, std::span<std::byte> zeros);
 
 template <typename T>
 MappedArray<T> MapArray(size_t count) {

@@ -52,12 +52,13 @@ Executor::Executor(const Context& context, const Program& program, const Backend
       next_weights_(NextWeights(stages_)),
       rotary_tables_(program.rotary_tables),
       cache_layout_(program),
+      num_pages_(limits.num_pages),
       attention_(context, limits.max_step_tokens * MostHeads(program)),
       adapters_(context, program, limits),
       places_(limits.max_step_tokens) {
   const int max_rows = limits.max_step_tokens;
   for (const size_t page_stride : cache_layout_.page_strides) {
-    caches_.push_back(MapArray<uint16_t>(page_stride * limits.num_pages));
+    caches_.push_back(MapArray<uint16_t>(page_stride * num_pages_));
   }
   for (const int width : program.value_widths) values_.emplace_back(max_rows, width);
   values_.emplace_back(limits.max_logit_rows, std::get<LogitsOp>(program.ops.back()).head->rows());
@@ -69,6 +70,13 @@ Executor::Executor(const Context& context, const Program& program, const Backend
   blocks_ = MapArray<ActivationBlock>(widest / kBlockCols * max_rows);
   trimmed_chunks_.reserve(limits.max_sequences);
   projections_.reserve(values_.size());  // No two parts of a stage write one value.
+}
+
+void Executor::MakeCacheResident() {
+  for (size_t group = 0; group < caches_.size(); ++group) {
+    const std::span cache(caches_[group].get(), cache_layout_.page_strides[group] * num_pages_);
+    MakeResident(context_.pool, std::as_writable_bytes(cache));
+  }
 }
 
 void Executor::Forward(const StepPlan& plan, std::span<const SampleResult> last_samples) {

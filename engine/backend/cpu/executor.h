@@ -20,6 +20,9 @@ class Executor {
   // `last_samples` supplies the plan's pending tokens.
   void Forward(const StepPlan& plan, std::span<const SampleResult> last_samples);
 
+  // Before the first step. Otherwise each page becomes resident in the step that first writes it.
+  void MakeCacheResident();
+
   const PackedWeights& weights() const { return weights_; }
   AdapterSlots& adapters() { return adapters_; }
 
@@ -69,6 +72,7 @@ class Executor {
   const std::vector<ThreadPool::Stream> next_weights_;  // By stage: the first to be read after it.
   const std::vector<RotaryTable> rotary_tables_;
   const CacheLayout cache_layout_;
+  const int num_pages_;
 
   std::vector<MappedArray<uint16_t>> caches_;  // By cache group.
   std::vector<Rows> values_;                   // By ValueId, the logits last.
