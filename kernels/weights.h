@@ -25,7 +25,8 @@ struct WeightFormat {
   DType type = DType::kF16;
   bool has_offsets = false;  // When false, every offset is 0. Excludes `has_zeros`.
   // Each scale and offset is a small integer times a factor of its super-group, so that a back end
-  // can store it in a byte. Super-groups then divide the number of columns.
+  // can store it in a byte. Super-groups then divide the number of columns. With offsets, groups
+  // are of 32.
   bool two_level = false;
 
   bool quantized() const { return bits != 0; }

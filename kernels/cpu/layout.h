@@ -20,12 +20,13 @@ constexpr int kBlockRuns = kBlockCols / kRunCols;
 // A matrix as panels of kPanelRows rows, the last padded with zeros. A panel is one stream. Plain
 // weights are [col][row]. Quantized ones come a block of columns at a time:
 //
-//   if a two-level super-group starts   [row] scales, [row] offsets
+//   if a two-level super-group starts   [row] scales, [row] offsets, PairedSteps
 //   for each group that starts          [row] scales, [row] offsets, [row] zeros
 //   the levels                          `bits` lines of [row][col % 4] bytes: see kLevelPieces
 //
-// Offsets and zeros are there only if the format has them. Zeros are bytes, as are the scales and
-// offsets of a two-level group; the rest have the format's type.
+// Offsets and zeros are there only if the format has them. Zeros are bytes, and the rest have the
+// format's type. A two-level group's scales are steps of a byte; but if it has offsets, all its
+// steps are in the PairedSteps, which is there for no other format.
 struct PackedMatrix {
   uint8_t* data = nullptr;
   size_t panel_stride = 0;  // In bytes. Another matrix may lie between the panels.
@@ -63,6 +64,13 @@ inline constexpr BlockPieces kLevelPieces<4> = {
     {{0, 0, 4}}, {{0, 4, 4}}, {{1, 0, 4}}, {{1, 4, 4}},
     {{2, 0, 4}}, {{2, 4, 4}}, {{3, 0, 4}}, {{3, 4, 4}}};
 // clang-format on
+
+constexpr int kSuperGroupBlocks = kSuperGroupCols / kBlockCols;
+
+// A super-group's 6-bit steps: for each block, those of its scales and those of its offsets. Their
+// four lines are stored in three, cut as the first four runs of kLevelPieces<6> are.
+using PairedSteps = uint8_t[kSuperGroupBlocks][2][kPanelRows];
+constexpr int kPairedStepsBytes = 3 * kCacheLine;
 
 // Products count every level as if it were shifted to the top of a byte, so that the middle level
 // is this at any width.

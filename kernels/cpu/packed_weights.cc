@@ -15,14 +15,18 @@ size_t FactorBytes(const WeightFormat& format) {
   return static_cast<size_t>(kPanelRows) * SizeOf(format.type);
 }
 
+bool HasPairedSteps(const WeightFormat& format) { return format.two_level && format.has_offsets; }
+
 size_t PanelBytes(const WeightSource& source) {
   const WeightFormat& format = source.format();
   const size_t cols = source.cols();
   if (!format.quantized()) return kPanelRows * format.RowBytes(source.cols());
-  const size_t num_factors = format.has_offsets ? 2 : 1;
-  const size_t group_bytes = num_factors * (format.two_level ? kPanelRows : FactorBytes(format)) +
-                             (format.has_zeros ? kPanelRows : 0);
-  const size_t super_group_bytes = format.two_level ? num_factors * FactorBytes(format) : 0;
+  const size_t factors_bytes = (format.has_offsets ? 2 : 1) * FactorBytes(format);
+  const size_t steps_bytes = format.has_offsets ? 0 : kPanelRows;
+  const size_t group_bytes =
+      (format.two_level ? steps_bytes : factors_bytes) + (format.has_zeros ? kPanelRows : 0);
+  const size_t super_group_bytes =
+      (format.two_level ? factors_bytes : 0) + (HasPairedSteps(format) ? kPairedStepsBytes : 0);
   return kPanelRows * cols * format.bits / 8 + format.NumGroups(source.cols()) * group_bytes +
          cols / kSuperGroupCols * super_group_bytes;
 }
@@ -72,6 +76,19 @@ FourWords PairNibbles(FourWords words) {
   return words ^ (nibbles | nibbles << 4);
 }
 
+// Uses up the runs.
+template <int kRuns, int kBits>
+void CutRuns(FourWords (&runs)[kRuns], FourWords (&lines)[kBits]) {
+#pragma GCC unroll 8
+  for (int run = 0; run < kRuns; ++run) {
+#pragma GCC unroll 3
+    for (const LevelPiece& piece : kLevelPieces<kBits>[run]) {
+      lines[piece.line] |= (runs[run] & 0x01010101U * ((1U << piece.width) - 1)) << piece.shift;
+      runs[run] >>= piece.width;
+    }
+  }
+}
+
 // Four rows' part of a block's lines.
 template <int kBits>
 void CutIntoLines(const uint8_t* from, size_t row_bytes, FourWords (&lines)[kBits]) {
@@ -83,14 +100,7 @@ void CutIntoLines(const uint8_t* from, size_t row_bytes, FourWords (&lines)[kBit
     FourWords runs[kBlockRuns];
     LoadTransposed(from, row_bytes, runs);
     LoadTransposed(from + kBlockCols / 2, row_bytes, runs + kBlockRuns / 2);
-#pragma GCC unroll 8
-    for (int run = 0; run < kBlockRuns; ++run) {
-#pragma GCC unroll 3
-      for (const LevelPiece& piece : kLevelPieces<kBits>[run]) {
-        lines[piece.line] |= (runs[run] & 0x01010101U * ((1U << piece.width) - 1)) << piece.shift;
-        runs[run] >>= piece.width;
-      }
-    }
+    CutRuns(runs, lines);
   }
 }
 
@@ -167,7 +177,33 @@ class PanelWriter {
     const SuperGroup* supers = rows_.super_groups + col / kSuperGroupCols;
     const size_t stride = cols_ / kSuperGroupCols;
     WriteFactors([=](int row) { return supers[row * stride].scale; });
-    if (format_.has_offsets) WriteFactors([=](int row) { return supers[row * stride].offset; });
+    if (!format_.has_offsets) return;
+    WriteFactors([=](int row) { return supers[row * stride].offset; });
+    WritePairedSteps(supers, stride);
+  }
+
+  void WritePairedSteps(const SuperGroup* supers, size_t stride) {
+    PairedSteps steps;
+    for (int row = 0; row < kPanelRows; ++row, supers += stride) {
+#pragma GCC unroll 8
+      for (int block = 0; block < kSuperGroupBlocks; ++block) {
+        steps[block][0][row] = supers->scale_steps[block];
+        steps[block][1][row] = supers->offset_steps[block];
+      }
+    }
+    const auto* bytes = reinterpret_cast<const uint8_t*>(steps);
+    uint8_t* to = std::exchange(to_, to_ + kPairedStepsBytes);
+    for (int at = 0; at < kCacheLine; at += sizeof(FourWords)) {
+      FourWords runs[4];
+      for (int run = 0; run < 4; ++run) {
+        std::memcpy(&runs[run], bytes + run * kCacheLine + at, sizeof(FourWords));
+      }
+      FourWords lines[6] = {};
+      CutRuns(runs, lines);
+      for (int line = 0; line < 3; ++line) {
+        std::memcpy(to + line * kCacheLine + at, &lines[line], sizeof(FourWords));
+      }
+    }
   }
 
   void WriteSteps(int col) {
@@ -175,11 +211,10 @@ class PanelWriter {
     const size_t stride = cols_ / kSuperGroupCols;
     const int i = col % kSuperGroupCols / format_.group_size;
     WriteBytes([=](int row) { return supers[row * stride].scale_steps[i]; });
-    if (!format_.has_offsets) return;
-    WriteBytes([=](int row) { return supers[row * stride].offset_steps[i]; });
   }
 
   void WriteGroup(int group) {
+    if (HasPairedSteps(format_)) return;
     const auto of = [group, stride = num_groups_](const auto* values) {
       return [=](int row) { return values[row * stride + group]; };
     };
@@ -199,6 +234,17 @@ class PanelWriter {
   uint8_t* to_;
 };
 
+// `byte` is the level's place in the first line.
+int JoinPieces(const LevelPiece (&pieces)[3], const uint8_t* byte) {
+  int level = 0;
+  int filled = 0;
+  for (const LevelPiece& piece : pieces) {
+    level |= (byte[piece.line * kCacheLine] >> piece.shift & ((1 << piece.width) - 1)) << filled;
+    filled += piece.width;
+  }
+  return level;
+}
+
 // Follows one row through the stream of a quantized panel.
 class PanelRowReader {
  public:
@@ -209,7 +255,7 @@ class PanelRowReader {
     const int span = std::min(format_.group_size, kBlockCols);
     Group groups[2];
     for (int col = 0; col < cols; col += kBlockCols, at_ += format_.bits * kCacheLine) {
-      if (format_.two_level && col % kSuperGroupCols == 0) super_group_ = NextFactors();
+      if (format_.two_level && col % kSuperGroupCols == 0) NextSuperGroup();
       for (int i = 0; i < kBlockCols; i += span) {
         if ((col + i) % format_.group_size == 0) groups[i / span] = NextGroup();
       }
@@ -236,9 +282,22 @@ class PanelRowReader {
 
   Group NextFactors() { return {NextFactor(), format_.has_offsets ? NextFactor() : 0}; }
 
+  void NextSuperGroup() {
+    super_group_ = NextFactors();
+    if (!format_.has_offsets) return;
+    paired_steps_ = std::exchange(at_, at_ + kPairedStepsBytes);
+    next_step_ = lane_;
+  }
+
+  float NextPairedStep() {
+    const int index = std::exchange(next_step_, next_step_ + kPanelRows);
+    return static_cast<float>(
+        JoinPieces(kLevelPieces<6>[index / kCacheLine], paired_steps_ + index % kCacheLine));
+  }
+
   Group NextSteps() {
-    return {super_group_.scale * static_cast<int8_t>(NextByte()),
-            format_.has_offsets ? super_group_.offset * NextByte() : 0};
+    if (!format_.has_offsets) return {super_group_.scale * static_cast<int8_t>(NextByte())};
+    return {super_group_.scale * NextPairedStep(), super_group_.offset * NextPairedStep()};
   }
 
   Group NextGroup() {
@@ -252,20 +311,15 @@ class PanelRowReader {
                                 : format_.bits == 5 ? kLevelPieces<5>
                                 : format_.bits == 6 ? kLevelPieces<6>
                                                     : kLevelPieces<8>;
-    const uint8_t* bytes = at_ + lane_ * kRunCols + col % kRunCols;
-    int level = 0;
-    int filled = 0;
-    for (const LevelPiece& piece : pieces[col / kRunCols]) {
-      level |= (bytes[piece.line * kCacheLine] >> piece.shift & ((1 << piece.width) - 1)) << filled;
-      filled += piece.width;
-    }
-    return level;
+    return JoinPieces(pieces[col / kRunCols], at_ + lane_ * kRunCols + col % kRunCols);
   }
 
   const WeightFormat format_;
   const uint8_t* at_;
   const int lane_;
   Group super_group_;
+  const uint8_t* paired_steps_ = nullptr;
+  int next_step_ = 0;  // An index into the bytes of PairedSteps.
 };
 
 struct PackTask {
@@ -326,7 +380,7 @@ size_t PackedWeights::SizeBytes(std::span<const WeightSource* const> sources) {
 
 PackedWeights::PackedWeights(ThreadPool& pool, std::span<const WeightSource* const> sources,
                              const Partners& partners)
-    : memory_(MapArray<uint8_t>(SizeBytes(sources))) {
+    : size_bytes_(SizeBytes(sources)), memory_(MapArray<uint8_t>(size_bytes_)) {
   std::vector<PackTask> tasks;
   uint8_t* next = memory_.get();
   const auto place = [&](const WeightSource* source, uint8_t* data, size_t panel_stride) {

@@ -21,11 +21,17 @@ class PackedWeights {
 
   const PackedMatrix& Of(const WeightSource& source) const { return matrices_.at(&source); }
 
+  // The memory from a matrix's start to the end of the last matrix.
+  std::span<const uint8_t> From(const PackedMatrix& matrix) const {
+    return {matrix.data, memory_.get() + size_bytes_};
+  }
+
   // The memory that these would take.
   static size_t SizeBytes(std::span<const WeightSource* const> sources);
 
  private:
   std::unordered_map<const WeightSource*, PackedMatrix> matrices_;
+  size_t size_bytes_;
   MappedArray<uint8_t> memory_;
 };
 

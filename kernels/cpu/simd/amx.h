@@ -14,7 +14,8 @@ class AmxKernel {
 
   // All whole tiles, a chunk of columns at a time.
   static void Run(const PanelProduct& product) {
-    PanelReader<Form> reader(product.format, product.panel);
+    alignas(kCacheLine) PairedSteps steps;
+    PanelReader<Form> reader(product.format, product.panel, steps);
     alignas(kCacheLine) Block chunk[kChunkBlocks];
     std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
     asm volatile("ldtilecfg %0" ::"m"(kShapes));

@@ -17,12 +17,14 @@ inline F32 LoadOfType(DType type, const uint8_t* from, int vector) {
 
 // Where the parts of one block lie in the stream of every panel.
 struct BlockPlace {
-  BlockPlace(const WeightFormat& format, int col) {
-    const int num_factors = format.has_offsets ? 2 : 1;
-    const int factor_bytes = PanelFactorBytes(format.type);
-    const int super_bytes = format.two_level ? num_factors * factor_bytes : 0;
-    const int group_bytes = num_factors * (format.two_level ? kPanelRows : factor_bytes) +
-                            (format.has_zeros ? kPanelRows : 0);
+  BlockPlace(const WeightFormat& format, int col)
+      : is_paired(format.two_level && format.has_offsets),
+        block(col % kSuperGroupCols / kBlockCols) {
+    const int factors_bytes = (format.has_offsets ? 2 : 1) * PanelFactorBytes(format.type);
+    super_bytes = (format.two_level ? factors_bytes : 0) + (is_paired ? kPairedStepsBytes : 0);
+    const int steps_bytes = is_paired ? 0 : kPanelRows;
+    const int group_bytes =
+        (format.two_level ? steps_bytes : factors_bytes) + (format.has_zeros ? kPanelRows : 0);
     // What follows the factors of the super-group of `at`, and `num_groups` groups.
     const auto after = [&](int at, int num_groups) {
       return at / kBlockCols * format.bits * kCacheLine + num_groups * group_bytes +
@@ -37,7 +39,10 @@ struct BlockPlace {
     levels = after(col, last + 1);
   }
 
+  bool is_paired;  // Its steps are in the PairedSteps that end its super-group's bytes.
+  int block;       // Within the super-group.
   int super_group;
+  int super_bytes;
   int groups[2];  // Of each half of the block.
   int levels;
 };
@@ -66,8 +71,14 @@ inline LevelLine ReadLevelLine(const WeightFormat& format, const uint8_t* super_
 template <int kBits>
 void ExpandQuantized(const WeightFormat& format, const uint8_t* panel, const BlockPlace& place,
                      ExpandedBlock& out) {
+  const uint8_t* group = panel + place.groups[0];
+  alignas(kCacheLine) PairedSteps steps;
+  if (place.is_paired) {
+    UnpackSteps(panel + place.super_group + place.super_bytes - kPairedStepsBytes, steps);
+    group = reinterpret_cast<const uint8_t*>(steps[place.block]);
+  }
   for (int v = 0; v < kPanelVectors; ++v) {
-    LevelLine line = ReadLevelLine(format, panel + place.super_group, panel + place.groups[0], v);
+    LevelLine line = ReadLevelLine(format, panel + place.super_group, group, v);
     NIBBLE_FOR(run, kBlockRuns) {
       if (run == kBlockRuns / 2 && place.groups[1] != place.groups[0]) {
         line = ReadLevelLine(format, panel + place.super_group, panel + place.groups[1], v);
@@ -119,7 +130,7 @@ inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int c
                                          : ExpandQuantized<8>;
   const BlockPlace place(format, col);
   for (int i = 0; i < inside; ++i, panel += matrix.panel_stride) {
-    if (format.two_level) FetchBytes(panel + ahead + place.super_group, kCacheLine);
+    if (format.two_level) FetchBytes(panel + ahead + place.super_group, place.super_bytes);
     FetchBytes(panel + ahead + place.groups[0], kCacheLine);
     FetchBytes(panel + ahead + place.levels, format.bits * kCacheLine);
     expand(format, panel, place, out[i]);

@@ -119,7 +119,8 @@ struct PanelProduct {
 // One tile of tokens multiplies levels as they are unpacked, while memory streams in.
 template <typename Form, int kTokens>
 [[gnu::noinline]] void MultiplyPacked(const PanelProduct& product) {
-  PanelReader<Form> reader(product.format, product.panel);
+  alignas(kCacheLine) PairedSteps steps;
+  PanelReader<Form> reader(product.format, product.panel, steps);
   const TokenBlocks in = product.in;
   Tile<F32, kTokens> sums = {};
   for (int i = 0, count = product.num_blocks; i < count; ++i) {
@@ -146,7 +147,8 @@ template <typename Form, int kTokens>
 // All whole tiles, a chunk of columns at a time. The first tile unpacks the chunk for the others.
 template <typename Form, int kTokens>
 [[gnu::noinline]] void MultiplySharing(const PanelProduct product) {
-  PanelReader<Form> reader(product.format, product.panel);
+  alignas(kCacheLine) PairedSteps steps;
+  PanelReader<Form> reader(product.format, product.panel, steps);
   alignas(kCacheLine) UnpackedBlock<Form> chunk[kChunkBlocks];
   std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
   for (int first = 0; first < product.num_blocks; first += kChunkBlocks) {

@@ -59,6 +59,16 @@ NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
   return Form::Dot::Prepare(UnpackRun<Form::kBits, Form::Dot::kLowBit>(lines, run, vector));
 }
 
+NIBBLE_INLINE void UnpackSteps(const uint8_t* lines, PairedSteps& steps) {
+  NIBBLE_FOR(run, 4) {
+    NIBBLE_FOR(v, kPanelVectors) {
+      const U32 bytes = UnpackRun<6>(lines, run, v);
+      std::memcpy(reinterpret_cast<uint8_t*>(steps) + run * kCacheLine + v * sizeof(U32), &bytes,
+                  sizeof(U32));
+    }
+  }
+}
+
 // For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
 template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
@@ -142,15 +152,16 @@ struct UnpackingBlock {
 template <typename Form>
 class PanelReader {
  public:
-  NIBBLE_INLINE PanelReader(const WeightFormat& format, const uint8_t* panel)
-      : format_(format), at_(panel) {}
+  // `steps` is only room. As a member, it would keep the other members out of registers.
+  NIBBLE_INLINE PanelReader(const WeightFormat& format, const uint8_t* panel, PairedSteps& steps)
+      : format_(format), at_(panel), steps_(steps) {}
 
   NIBBLE_INLINE const uint8_t* position() const { return at_; }
 
   // Valid until the next call.
   NIBBLE_INLINE const PackedBlock<Form>& Next() {
     if (__builtin_expect(col_ == group_end_, true)) {
-      if (format_.two_level && col_ % kSuperGroupCols == 0) ReadFactors(super_group_);
+      if (format_.two_level && col_ % kSuperGroupCols == 0) ReadSuperGroup();
       ReadGroup(block_.spans[0]);
       if constexpr (Form::kSpans == 2) {
         if (Form::kOffsets && format_.group_size >= kBlockCols) {
@@ -191,13 +202,22 @@ class PanelReader {
     NIBBLE_FOR(v, kPanelVectors) factors.offsets[v] *= Form::kOffsetUnit;
   }
 
+  NIBBLE_INLINE void ReadSuperGroup() {
+    ReadFactors(super_group_);
+    if (HasOffsets()) UnpackSteps(Take(kPairedStepsBytes), steps_);
+  }
+
   NIBBLE_INLINE void ReadSteps(SpanFactors& span) {
+    if (HasOffsets()) {
+      const auto& pair = steps_[static_cast<unsigned>(col_) / kBlockCols % kSuperGroupBlocks];
+      NIBBLE_FOR(v, kPanelVectors) {
+        span.scales[v] = super_group_.scales[v] * ToFloat(LoadU8(pair[0] + v * kLanes));
+        span.offsets[v] = super_group_.offsets[v] * ToFloat(LoadU8(pair[1] + v * kLanes));
+      }
+      return;
+    }
     NIBBLE_FOR(v, kPanelVectors) {
       span.scales[v] = super_group_.scales[v] * ToFloat(LoadI8(Take(kLanes)));
-    }
-    if (!HasOffsets()) return;
-    NIBBLE_FOR(v, kPanelVectors) {
-      span.offsets[v] = super_group_.offsets[v] * ToFloat(LoadU8(Take(kLanes)));
     }
   }
 
@@ -222,6 +242,7 @@ class PanelReader {
 
   const WeightFormat format_;
   const uint8_t* at_;
+  PairedSteps& steps_;
   int col_ = 0;
   int group_end_ = 0;
   SpanFactors super_group_ = {};

@@ -66,8 +66,9 @@ template <typename Form, int kTokens>
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddSteppedSharing(const PanelProduct product) {
   UnpackedSuperGroup<Form> unpacked;
+  alignas(kCacheLine) PairedSteps steps;
   for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
-    const UnpackingSuperGroup<Form> unpacking = {{product.panel, first}, unpacked};
+    const UnpackingSuperGroup<Form> unpacking = {{product.panel, first, steps}, unpacked};
     SharedFetcher<Form> fetcher(unpacking.from.Block(0), product.num_tokens / kTokens);
     AddSuperGroup<Form, kTokens>(unpacking, product.in.From(0, first), product.out,
                                  [&](int) { fetcher.Fetch(); });
@@ -80,8 +81,9 @@ template <typename Form, int kTokens>
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddSteppedPacked(const PanelProduct& product) {
   if (product.num_tokens >= kTokens) {
+    alignas(kCacheLine) PairedSteps steps;
     for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
-      const PackedSuperGroup<Form> group(product.panel, first);
+      const PackedSuperGroup<Form> group(product.panel, first, steps);
       AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out, [&](int block) {
         FetchAhead<Form, kTokens>(group.Block(block));
       });

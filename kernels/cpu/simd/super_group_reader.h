@@ -7,18 +7,17 @@
 namespace nibble::cpu {
 namespace {
 
-constexpr int kSuperGroupBlocks = kSuperGroupCols / kBlockCols;
-
 // A super-group adds Scales() * the sum of its spans' Steps() * their products, and then each
 // block's Offsets() * the activations' centering.
 template <typename Form>
 class PackedSuperGroup {
  public:
-  static constexpr int kNumFactors = Form::kOffsets ? 2 : 1;
   static constexpr int kFactorBytes = kPanelRows * sizeof(uint16_t);
-  static constexpr int kStepBytes = Form::kSpans * kNumFactors * kPanelRows;
+  static constexpr int kHeadBytes =
+      Form::kOffsets ? 2 * kFactorBytes + kPairedStepsBytes : kFactorBytes;
+  static constexpr int kStepBytes = Form::kOffsets ? 0 : Form::kSpans * kPanelRows;
   static constexpr int kBlockBytes = kStepBytes + Form::kBits * kCacheLine;
-  static constexpr int kBytes = kNumFactors * kFactorBytes + kSuperGroupBlocks * kBlockBytes;
+  static constexpr int kBytes = kHeadBytes + kSuperGroupBlocks * kBlockBytes;
   static_assert(Form::kSpans == 1 || !Form::kOffsets, "a block has one offset");
 
   NIBBLE_INLINE static bool Reads(const WeightFormat& format) {
@@ -26,11 +25,14 @@ class PackedSuperGroup {
            format.has_offsets == Form::kOffsets && format.group_size * Form::kSpans == kBlockCols;
   }
 
-  NIBBLE_INLINE PackedSuperGroup(const uint8_t* panel, int first_block)
-      : at_(panel + first_block / kSuperGroupBlocks * kBytes) {}
+  // `steps` is only room, as PanelReader's is.
+  NIBBLE_INLINE PackedSuperGroup(const uint8_t* panel, int first_block, PairedSteps& steps)
+      : at_(panel + first_block / kSuperGroupBlocks * kBytes), steps_(steps) {
+    if (Form::kOffsets) UnpackSteps(at_ + 2 * kFactorBytes, steps);
+  }
 
   NIBBLE_INLINE const uint8_t* Block(int index) const {
-    return at_ + kNumFactors * kFactorBytes + index * kBlockBytes;
+    return at_ + kHeadBytes + index * kBlockBytes;
   }
 
   NIBBLE_INLINE U32 Levels(int block, int run, int vector) const {
@@ -38,15 +40,18 @@ class PackedSuperGroup {
   }
 
   NIBBLE_INLINE U32 Steps(int block, int span, int vector) const {
-    return Form::Dot::LoadSteps(Block(block) + span * kPanelRows + vector * kLanes);
+    const uint8_t* steps = Form::kOffsets ? steps_[block][0] : Block(block) + span * kPanelRows;
+    return Form::Dot::LoadSteps(steps + vector * kLanes);
   }
 
   NIBBLE_INLINE F32 Scales(int vector) const { return Factor(0, vector); }
 
   NIBBLE_INLINE F32 Offsets(int block, int vector) const {
-    const uint8_t* steps = Block(block) + vector * kLanes;
-    const F32 offsets = Factor(1, vector) * Form::kOffsetUnit * ToFloat(LoadU8(steps + kPanelRows));
-    return Form::Dot::kCentered ? offsets - Scales(vector) * ToFloat(LoadI8(steps)) : offsets;
+    const auto step = [&](int index) {
+      return ToFloat(LoadU8(steps_[block][index] + vector * kLanes));
+    };
+    const F32 offsets = Factor(1, vector) * Form::kOffsetUnit * step(1);
+    return Form::Dot::kCentered ? offsets - Scales(vector) * step(0) : offsets;
   }
 
  private:
@@ -55,6 +60,7 @@ class PackedSuperGroup {
   }
 
   const uint8_t* at_;
+  const PairedSteps& steps_;
 };
 
 // A super-group that has been unpacked for many tokens to use.
