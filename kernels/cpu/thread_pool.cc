@@ -13,7 +13,8 @@ constexpr int kSpinsPerClockReading = 128;
 // A claim takes a third of what is left of a part, which leaves others enough to even things out.
 constexpr int kClaimsPerPart = 3;
 // Of the expected stream: more than a core fetches in a usual wait, and far less than its cache.
-constexpr size_t kExpectedBytes = size_t{64} << 10;
+constexpr size_t kExpectedBytes = size_t{256} << 10;
+constexpr size_t kBytesPerCheck = 8 * size_t{kCacheLine};
 
 void Relax() {
 #ifdef __x86_64__
@@ -94,7 +95,7 @@ void ThreadPool::Run(int count, int min_claim, int max_claim, const void* body, 
 
   Work(0);
   const auto has_finished = [this] { return num_unfinished_ == 0; };
-  FetchExpected(0, has_finished);
+  ReadAhead(0, has_finished);
   finished_.Await(/*yield=*/false, has_finished);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
@@ -129,21 +130,28 @@ void ThreadPool::Drain(Part& part, bool is_own, int thread) {
   if (num_done > 0 && num_unfinished_.fetch_sub(num_done) == num_done) finished_.Notify();
 }
 
-void ThreadPool::Expect(const Stream& stream) {
-  expected_start_.store(reinterpret_cast<uintptr_t>(stream.start), std::memory_order_relaxed);
-  expected_stride_.store(stream.stride, std::memory_order_relaxed);
-  expected_count_.store(stream.count, std::memory_order_relaxed);
+void ThreadPool::ForgetStreams() {
+  expected_ = nullptr;
+  for (const Part& part : parts_) {
+    while (part.is_reading_ahead) std::this_thread::yield();
+  }
 }
 
+// Loads, unlike prefetch instructions, leave the processor's own prefetchers running ahead.
 template <typename Condition>
-void ThreadPool::FetchExpected(int thread, Condition should_stop) const {
-  const size_t first = PartBegin(expected_count_, thread, num_threads_) * expected_stride_;
-  const uintptr_t start = expected_start_;
-  if (start == 0) return;
-  for (size_t at = first; at < first + kExpectedBytes && !should_stop(); at += kCacheLine) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it need not point into any array.
-    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+void ThreadPool::ReadAhead(int thread, Condition should_stop) {
+  std::atomic<bool>& is_reading = parts_[thread].is_reading_ahead;
+  is_reading = true;
+  if (const Stream* stream = expected_) {
+    const volatile uint8_t* bytes = stream->readable.data();
+    size_t at = PartBegin(stream->count, thread, num_threads_) * stream->stride;
+    const size_t part_end = PartBegin(stream->count, thread + 1, num_threads_) * stream->stride;
+    const size_t end = std::min({at + kExpectedBytes, part_end, stream->readable.size()});
+    for (; at + kBytesPerCheck <= end && !should_stop(); at += kBytesPerCheck) {
+      for (size_t i = 0; i < kBytesPerCheck; i += kCacheLine) static_cast<void>(bytes[at + i]);
+    }
   }
+  is_reading.store(false, std::memory_order_release);
 }
 
 void ThreadPool::Serve(int thread) {
@@ -151,7 +159,7 @@ void ThreadPool::Serve(int thread) {
     const uint32_t loops_seen = num_loops_;
     Work(thread);
     const auto has_news = [&] { return num_loops_ != loops_seen || stopping_; };
-    FetchExpected(thread, has_news);
+    ReadAhead(thread, has_news);
     // If another process wants this core, the time to give it up is now, with no claim in hand.
     started_.Await(/*yield=*/true, has_news);
   }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -42,15 +43,18 @@ class ThreadPool {
     });
   }
 
-  // Memory that a coming loop will read: `stride` bytes for each of its `count` indices.
+  // Memory that a coming loop will read: about `stride` bytes for each of its `count` indices.
   struct Stream {
-    const uint8_t* start = nullptr;
+    std::span<const uint8_t> readable;  // From the first index on.
     size_t stride = 0;
     int count = 0;
   };
 
-  // From now on, a thread that has to wait spends the time fetching its part of this. Only a hint.
-  void Expect(const Stream& stream);
+  // From now on, a thread that has to wait spends the time reading its part of this, if it is not
+  // null. The stream and its memory must last, unchanged, until a call of ForgetStreams.
+  void Expect(const Stream* stream) { expected_.store(stream, std::memory_order_release); }
+  // Returns once no thread reads any stream that was expected.
+  void ForgetStreams();
 
  private:
   using Invoker = void (*)(const void* body, int begin, int end, int thread);
@@ -76,6 +80,7 @@ class ThreadPool {
   // What is left of one thread's part. It claims from the front, and the others from the back.
   struct alignas(kCacheLine) Part {
     std::atomic<Range> unclaimed;
+    alignas(kCacheLine) std::atomic<bool> is_reading_ahead = false;
   };
   static_assert(std::atomic<Range>::is_always_lock_free);
 
@@ -83,7 +88,7 @@ class ThreadPool {
   void Work(int thread);
   void Drain(Part& part, bool is_own, int thread);
   template <typename Condition>
-  void FetchExpected(int thread, Condition should_stop) const;
+  void ReadAhead(int thread, Condition should_stop);
   void Serve(int thread);
   void Stop();
 
@@ -103,10 +108,7 @@ class ThreadPool {
 
   alignas(kCacheLine) std::atomic<int> num_unfinished_ = 0;
 
-  // A mixture of two hints only fetches the wrong memory.
-  alignas(kCacheLine) std::atomic<uintptr_t> expected_start_ = 0;
-  std::atomic<size_t> expected_stride_ = 0;
-  std::atomic<int> expected_count_ = 0;
+  alignas(kCacheLine) std::atomic<const Stream*> expected_ = nullptr;
 
   alignas(kCacheLine) Signal started_;
   Signal finished_;

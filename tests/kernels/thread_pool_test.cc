@@ -1,6 +1,7 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -8,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/cpu/memory.h"
 #include "tests/support/random.h"
 
 namespace nibble::test {
@@ -75,6 +77,25 @@ TEST(ThreadPool, OthersTakeOverTheWorkOfAStalledThread) {
     index == 0 ? rest_done.wait() : rest_done.count_down();
   });
   EXPECT_TRUE(rest_done.try_wait());
+}
+
+// Reading what is protected would end the process.
+TEST(ThreadPool, ReadsAheadOnlyWhatIsReadableAndNotOnceItIsForgotten) {
+  constexpr size_t kBytes = size_t{1} << 18;
+  cpu::ThreadPool pool(3);
+  const cpu::MappedArray<uint8_t> memory = cpu::MapArray<uint8_t>(4 * kBytes);
+  Random random(2);
+  for (int trial = 0; trial < 300; ++trial) {
+    ASSERT_EQ(mprotect(memory.get(), kBytes, PROT_READ), 0);
+    const size_t size = random.Int(0, kBytes);
+    const cpu::ThreadPool::Stream stream = {{memory.get() + kBytes - size, size}, kBytes / 4, 9};
+    pool.Expect(trial > 0 ? &stream : nullptr);
+    std::atomic<int> sum = 0;
+    pool.ForEach(10, [&](int index, int /*thread*/) { sum += index; });
+    pool.ForgetStreams();
+    ASSERT_EQ(mprotect(memory.get(), 4 * kBytes, PROT_NONE), 0);
+    ASSERT_EQ(sum, 45);
+  }
 }
 
 TEST(ThreadPool, PassesAnExceptionOnAndStaysUsable) {

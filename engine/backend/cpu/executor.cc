@@ -23,22 +23,23 @@ int MostHeads(const Program& program) {
 
 // Parts lie end to end, and the pool shares out their panels in that order. With tokens for several
 // passes it does not and the hint is wasted, but such a step hardly waits for weights.
-ThreadPool::Stream WeightStream(const LinearStage& stage) {
+ThreadPool::Stream WeightStream(const LinearStage& stage, const PackedWeights& weights) {
   const LinearPart& first = stage.parts.front();
   const PackedMatrix* matrix =
       first.gate.weights != nullptr ? first.gate.weights : first.linear.weights;
-  ThreadPool::Stream stream = {.start = matrix->data, .stride = matrix->panel_stride};
+  ThreadPool::Stream stream = {.readable = weights.From(*matrix), .stride = matrix->panel_stride};
   for (const LinearPart& part : stage.parts) {
     stream.count += DivideUp(part.linear.weights->rows, kPanelRows);
   }
   return stream;
 }
 
-std::vector<ThreadPool::Stream> NextWeights(const std::vector<Stage>& stages) {
+std::vector<ThreadPool::Stream> NextWeights(const std::vector<Stage>& stages,
+                                            const PackedWeights& weights) {
   std::vector<ThreadPool::Stream> next(stages.size());
   for (size_t i = stages.size() - 1; i > 0; --i) {
     const auto* linear = std::get_if<LinearStage>(&stages[i]);
-    next[i - 1] = linear != nullptr ? WeightStream(*linear) : next[i];
+    next[i - 1] = linear != nullptr ? WeightStream(*linear, weights) : next[i];
   }
   return next;
 }
@@ -49,7 +50,7 @@ Executor::Executor(const Context& context, const Program& program, const Backend
     : context_(context),
       weights_(context.pool, WeightsInOrderOfUse(program), GatedPairs(program)),
       stages_(Lower(program, weights_)),
-      next_weights_(NextWeights(stages_)),
+      next_weights_(NextWeights(stages_, weights_)),
       rotary_tables_(program.rotary_tables),
       cache_layout_(program),
       num_pages_(limits.num_pages),
@@ -72,6 +73,8 @@ Executor::Executor(const Context& context, const Program& program, const Backend
   projections_.reserve(values_.size());  // No two parts of a stage write one value.
 }
 
+Executor::~Executor() { context_.pool.ForgetStreams(); }
+
 void Executor::MakeCacheResident() {
   for (size_t group = 0; group < caches_.size(); ++group) {
     const std::span cache(caches_[group].get(), cache_layout_.page_strides[group] * num_pages_);
@@ -85,7 +88,7 @@ void Executor::Forward(const StepPlan& plan, std::span<const SampleResult> last_
   PlaceRows(last_samples);
   adapters_.BeginStep(plan);
   for (size_t i = 0; i < stages_.size() && num_rows_ > 0; ++i) {
-    if (!std::holds_alternative<RowStage>(stages_[i])) context_.pool.Expect(next_weights_[i]);
+    if (!std::holds_alternative<RowStage>(stages_[i])) context_.pool.Expect(&next_weights_[i]);
     std::visit([this](const auto& stage) { Run(stage); }, stages_[i]);
   }
 }

@@ -16,6 +16,7 @@ namespace nibble::cpu {
 class Executor {
  public:
   Executor(const Context& context, const Program& program, const BackendInfo& limits);
+  ~Executor();
 
   // `last_samples` supplies the plan's pending tokens.
   void Forward(const StepPlan& plan, std::span<const SampleResult> last_samples);

@@ -34,7 +34,7 @@ class CpuTrainer : public Trainer {
   }
 
   bool Advance(double seconds) override {
-    pool_.Expect({});
+    pool_.Expect(nullptr);
     const auto start = std::chrono::steady_clock::now();
     double spent = 0;
     while (next_ < pieces_.size()) {
