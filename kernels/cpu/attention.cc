@@ -157,12 +157,20 @@ void PagedAttention::RunSplit(const AttentionParams& params) {
     const BatchRunner runner(context_.kernels, params, plan_.batches, batch);
     if (segment < runner.num_segments()) runner.Attend(segment, partials_of(batch, segment));
   });
-  context_.pool.ForEach(num_batches, [&](int batch, int /*thread*/) {
-    const BatchRunner runner(context_.kernels, params, plan_.batches, batch);
+  // Joined heads part again, or one thread would merge all of a long sequence.
+  context_.pool.ForEach(num_batches * plan_.max_heads, [&](int task, int /*thread*/) {
+    const int batch = task / plan_.max_heads;
+    const int head = task % plan_.max_heads;
+    QueryBatch of_head = plan_.batches[batch];
+    if (head >= of_head.num_kv_heads) return;
+    of_head.first_kv_head += head;
+    of_head.num_kv_heads = 1;
+    const BatchRunner runner(context_.kernels, params, {&of_head, 1}, 0);
+    const int first = head * of_head.num_queries;
     for (int segment = 1; segment < runner.num_segments(); ++segment) {
-      runner.Merge(partials_of(batch, segment), partials_of(batch, 0));
+      runner.Merge(partials_of(batch, segment) + first, partials_of(batch, 0) + first);
     }
-    runner.Finish(partials_of(batch, 0));
+    runner.Finish(partials_of(batch, 0) + first);
   });
 }
 

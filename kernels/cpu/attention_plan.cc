@@ -7,7 +7,8 @@
 namespace nibble::cpu {
 namespace {
 
-// With fewer batches of one head a thread than this, threads would end unevenly, so keys are split.
+// Threads that have fewer batches than this, before heads are joined, would end unevenly. Then keys
+// are split too.
 constexpr int kBatchesPerThread = 8;
 // Up to this many queries of a head wait for memory, which delivers neighbouring heads faster
 // together than apart.
@@ -27,9 +28,11 @@ int KeysBegin(const AttentionShape& shape, const AttentionChunk& chunk) {
 void MakeBatches(const AttentionShape& shape, std::span<const AttentionChunk> chunks,
                  int64_t task_keys, AttentionPlan& plan) {
   plan.batches.clear();
+  plan.max_heads = 0;
   plan.max_size = 0;
   for (const AttentionChunk& chunk : chunks) {
     const int num_queries = QueriesPerHead(shape, chunk);
+    if (num_queries == 0) continue;
     const int num_keys = chunk.num_keys - KeysBegin(shape, chunk);
     const int head_keys = plan.is_split ? std::min(num_keys, kSegmentKeys) : num_keys;
     const int most_heads = num_queries <= kFewQueries ? kQueriesPerBatch / num_queries : 1;
@@ -41,6 +44,7 @@ void MakeBatches(const AttentionShape& shape, std::span<const AttentionChunk> ch
             {&chunk, head, num_heads, first, std::min(kQueriesPerBatch, num_queries - first)});
         plan.max_size = std::max(plan.max_size, plan.batches.back().size());
       }
+      plan.max_heads = std::max(plan.max_heads, num_heads);
       head += num_heads;
     }
   }

@@ -35,6 +35,7 @@ struct AttentionPlan {
   std::vector<QueryBatch> batches;
   bool is_split = false;  // A task is one segment of a batch, and not all of them.
   int max_segments = 0;   // Of any batch.
+  int max_heads = 0;      // Likewise.
   int max_size = 0;       // Likewise. At most kQueriesPerBatch.
 };
 

@@ -23,7 +23,7 @@ TEST(AttentionPlan, CoversEveryQueryOnceWithinItsLimits) {
     std::vector<AttentionChunk> chunks(random.Int(0, 5));
     int num_rows = 0;
     for (AttentionChunk& chunk : chunks) {
-      const int rows = random.Int(1, 2 << random.Int(0, 7));
+      const int rows = random.Int(0, 2 << random.Int(0, 7));
       chunk = {num_rows, rows, rows + random.Int(0, 1 << random.Int(0, 18))};
       num_rows += rows;
     }
@@ -33,6 +33,7 @@ TEST(AttentionPlan, CoversEveryQueryOnceWithinItsLimits) {
     for (const cpu::QueryBatch& batch : plan.batches) {
       ASSERT_GT(batch.size(), 0);
       ASSERT_LE(batch.size(), plan.max_size);
+      ASSERT_LE(batch.num_kv_heads, plan.max_heads);
       for (int i = 0; i < batch.size(); ++i) {
         const int query = batch.first_query + i % batch.num_queries;
         const int head = (batch.first_kv_head + i / batch.num_queries) * group + query % group;
