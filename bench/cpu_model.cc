@@ -223,7 +223,7 @@ void Run(const Settings& settings, const Program& program, int threads, double b
                                   .cpu_kernels = settings.kernels};
   std::unique_ptr<Backend> backend;
   const double load_seconds = timer.Once([&] { backend = MakeCpuBackend(program, options); });
-  std::printf("%s; %.0f MB of weights packed in %.2f s\n", backend->info().device.c_str(),
+  std::printf("%s; %.0f MB of weights; ready in %.2f s\n", backend->info().device.c_str(),
               backend->info().weight_bytes / 1e6, load_seconds);
 
   const std::set<std::string>& rows = settings.rows;

@@ -144,5 +144,17 @@ TEST(CpuSizing, KeepsItsLimitsConsistent) {
   EXPECT_EQ(info.max_logit_rows, 8);
 }
 
+TEST(CpuSizing, OnlyAGivenCacheOfModestSizeStartsResident) {
+  const auto starts_resident = [](int64_t tokens, int64_t cache_gib, int64_t available_gib) {
+    BackendInfo info;
+    info.kv_cache_bytes = cache_gib << 30;
+    return cpu::CacheStartsResident({.kv_cache_tokens = tokens}, info, available_gib << 30);
+  };
+  EXPECT_TRUE(starts_resident(4096, 4, 7));
+  EXPECT_FALSE(starts_resident(0, 4, 7));
+  EXPECT_FALSE(starts_resident(4096, 4, 6));
+  EXPECT_FALSE(starts_resident(4096, 5, 100));
+}
+
 }  // namespace
 }  // namespace nibble::test

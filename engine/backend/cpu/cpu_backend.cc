@@ -27,8 +27,7 @@ class CpuBackend : public Backend {
       samplers_.emplace_back(kernels_, program.vocab_size);
     }
     results_.reserve(info_.max_logit_rows);
-    // A capacity that was asked for is meant to be used. The default is a bound that few reach.
-    if (options.kv_cache_tokens > 0) executor_.MakeCacheResident();
+    if (CacheStartsResident(options, info_, AvailableMemoryBytes())) executor_.MakeCacheResident();
     if (options.training_bytes) tape_.emplace(program, executor_.weights());
   }
 

@@ -154,6 +154,12 @@ const KernelTable& ChooseKernels(const BackendOptions& options) {
               "--cpu-kernels is " + options.cpu_kernels + ", but this CPU runs only: " + choices);
 }
 
+bool CacheStartsResident(const BackendOptions& options, const BackendInfo& info,
+                         int64_t available_bytes) {
+  return options.kv_cache_tokens > 0 && info.kv_cache_bytes <= kDefaultCacheBytes &&
+         info.kv_cache_bytes <= static_cast<int64_t>(kDefaultShareOfMemory * available_bytes);
+}
+
 CacheLayout::CacheLayout(const Program& program) : page_strides(program.cache_windows.size()) {
   for (const Op& op : program.ops) {
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {

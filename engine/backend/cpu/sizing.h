@@ -9,7 +9,7 @@
 
 namespace nibble::cpu {
 
-// The KV cache as [page][layer] for each cache group. Resident memory then grows with the pages
+// The KV cache as [page][layer] for each cache group. Resident memory can then grow with the pages
 // that have been used, and not by a huge page for every layer at once.
 struct CacheLayout {
   explicit CacheLayout(const Program& program);
@@ -32,5 +32,11 @@ struct Machine {
 // Throws when the model, or the cache that the options ask for, does not fit in memory.
 BackendInfo ChooseLimits(const Program& program, const BackendOptions& options,
                          const Machine& machine);
+
+// A capacity that was asked for is meant to be used, so its page faults are taken before the first
+// step, unless that would make the start long or leave little of the memory that is still
+// available.
+bool CacheStartsResident(const BackendOptions& options, const BackendInfo& info,
+                         int64_t available_bytes);
 
 }  // namespace nibble::cpu
