@@ -70,7 +70,29 @@ constexpr int kSuperGroupBlocks = kSuperGroupCols / kBlockCols;
 // A super-group's 6-bit steps: for each block, those of its scales and those of its offsets. Their
 // four lines are stored in three, cut as the first four runs of kLevelPieces<6> are.
 using PairedSteps = uint8_t[kSuperGroupBlocks][2][kPanelRows];
-constexpr int kPairedStepsBytes = 3 * kCacheLine;
+constexpr int kStepBits = 6;
+constexpr int kStepRuns = sizeof(PairedSteps) / kCacheLine;
+constexpr int kPairedStepsBytes = sizeof(PairedSteps) * kStepBits / 8;
+
+// The functions here are static, so that no two instruction sets share a compiled copy.
+static constexpr bool HasPairedSteps(const WeightFormat& format) {
+  return format.two_level && format.has_offsets;
+}
+
+// Of one scale, offset or plain weight for each row of a panel.
+static constexpr int FactorBytes(DType type) { return kPanelRows * (type == DType::kF32 ? 4 : 2); }
+
+// What a panel's stream holds where a super-group starts, and where a group does.
+static constexpr int SuperGroupBytes(const WeightFormat& format) {
+  if (HasPairedSteps(format)) return 2 * FactorBytes(format.type) + kPairedStepsBytes;
+  return format.two_level ? FactorBytes(format.type) : 0;
+}
+
+static constexpr int GroupBytes(const WeightFormat& format) {
+  if (format.has_offsets) return format.two_level ? 0 : 2 * FactorBytes(format.type);
+  return (format.two_level ? kPanelRows : FactorBytes(format.type)) +
+         (format.has_zeros ? kPanelRows : 0);
+}
 
 // Products count every level as if it were shifted to the top of a byte, so that the middle level
 // is this at any width.

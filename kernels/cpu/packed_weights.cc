@@ -11,24 +11,12 @@ namespace {
 // Enough rows to make a read worth its cost, and few enough to stay in the core's own cache.
 constexpr int kRowsPerRead = 4 * kPanelRows;
 
-size_t FactorBytes(const WeightFormat& format) {
-  return static_cast<size_t>(kPanelRows) * SizeOf(format.type);
-}
-
-bool HasPairedSteps(const WeightFormat& format) { return format.two_level && format.has_offsets; }
-
 size_t PanelBytes(const WeightSource& source) {
   const WeightFormat& format = source.format();
   const size_t cols = source.cols();
   if (!format.quantized()) return kPanelRows * format.RowBytes(source.cols());
-  const size_t factors_bytes = (format.has_offsets ? 2 : 1) * FactorBytes(format);
-  const size_t steps_bytes = format.has_offsets ? 0 : kPanelRows;
-  const size_t group_bytes =
-      (format.two_level ? steps_bytes : factors_bytes) + (format.has_zeros ? kPanelRows : 0);
-  const size_t super_group_bytes =
-      (format.two_level ? factors_bytes : 0) + (HasPairedSteps(format) ? kPairedStepsBytes : 0);
-  return kPanelRows * cols * format.bits / 8 + format.NumGroups(source.cols()) * group_bytes +
-         cols / kSuperGroupCols * super_group_bytes;
+  return kPanelRows * cols * format.bits / 8 + cols / format.group_size * GroupBytes(format) +
+         cols / kSuperGroupCols * SuperGroupBytes(format);
 }
 
 size_t MatrixBytes(const WeightSource& source) {
@@ -156,7 +144,7 @@ class PanelWriter {
   template <typename OfRow>
   void WriteFactors(OfRow of_row) {
     const DType type = format_.type;
-    uint8_t* to = std::exchange(to_, to_ + FactorBytes(format_));
+    uint8_t* to = std::exchange(to_, to_ + FactorBytes(format_.type));
     if (type != DType::kF16) {
       for (int row = 0; row < kPanelRows; ++row) StoreAs(type, to, row, of_row(row));
       return;
@@ -194,13 +182,13 @@ class PanelWriter {
     const auto* bytes = reinterpret_cast<const uint8_t*>(steps);
     uint8_t* to = std::exchange(to_, to_ + kPairedStepsBytes);
     for (int at = 0; at < kCacheLine; at += sizeof(FourWords)) {
-      FourWords runs[4];
-      for (int run = 0; run < 4; ++run) {
+      FourWords runs[kStepRuns];
+      for (int run = 0; run < kStepRuns; ++run) {
         std::memcpy(&runs[run], bytes + run * kCacheLine + at, sizeof(FourWords));
       }
-      FourWords lines[6] = {};
+      FourWords lines[kStepBits] = {};  // Enough for a block, of which these runs are half.
       CutRuns(runs, lines);
-      for (int line = 0; line < 3; ++line) {
+      for (int line = 0; line < kPairedStepsBytes / kCacheLine; ++line) {
         std::memcpy(to + line * kCacheLine + at, &lines[line], sizeof(FourWords));
       }
     }
@@ -277,7 +265,7 @@ class PanelRowReader {
   uint8_t NextByte() { return std::exchange(at_, at_ + kPanelRows)[lane_]; }
 
   float NextFactor() {
-    return LoadAs(format_.type, std::exchange(at_, at_ + FactorBytes(format_)), lane_);
+    return LoadAs(format_.type, std::exchange(at_, at_ + FactorBytes(format_.type)), lane_);
   }
 
   Group NextFactors() { return {NextFactor(), format_.has_offsets ? NextFactor() : 0}; }
@@ -291,8 +279,8 @@ class PanelRowReader {
 
   float NextPairedStep() {
     const int index = std::exchange(next_step_, next_step_ + kPanelRows);
-    return static_cast<float>(
-        JoinPieces(kLevelPieces<6>[index / kCacheLine], paired_steps_ + index % kCacheLine));
+    return static_cast<float>(JoinPieces(kLevelPieces<kStepBits>[index / kCacheLine],
+                                         paired_steps_ + index % kCacheLine));
   }
 
   Group NextSteps() {

@@ -12,8 +12,9 @@ constexpr std::chrono::microseconds kSpinTime{300};
 constexpr int kSpinsPerClockReading = 128;
 // A claim takes a third of what is left of a part, which leaves others enough to even things out.
 constexpr int kClaimsPerPart = 3;
-// Of the expected stream: more than a core fetches in a usual wait, and far less than its cache.
+// Of the expected stream: more than a core reads in a usual wait, and what its second cache holds.
 constexpr size_t kExpectedBytes = size_t{256} << 10;
+// Loads that overlap in memory, between two looks at whether the wait is over.
 constexpr size_t kBytesPerCheck = 8 * size_t{kCacheLine};
 
 void Relax() {

@@ -35,8 +35,10 @@ int64_t StoredRowBytes(const WeightFormat& format, int cols) {
   const int num_fields = format.has_offsets ? 2 : 1;
   const int groups = format.NumGroups(cols);
   const int factors = format.two_level ? cols / kSuperGroupCols : groups;
-  const int group_bytes = (format.two_level ? num_fields : 0) + (format.has_zeros ? 1 : 0);
-  return cols / 8 * format.bits + factors * num_fields * SizeOf(format.type) + groups * group_bytes;
+  const int step_bits = format.has_offsets ? 2 * 6 : 8;
+  const int group_bits = (format.two_level ? step_bits : 0) + (format.has_zeros ? 8 : 0);
+  return cols / 8 * format.bits + factors * num_fields * SizeOf(format.type) +
+         groups * group_bits / 8;
 }
 
 // Without the padding that a back end adds.

@@ -197,6 +197,11 @@ void CheckSupported(const Program& program) {
       throw Error(ErrorKind::kInternal, linear->site + " must not overwrite its own input");
     }
   }
+  for (const WeightSource* weights : WeightsInOrderOfUse(program)) {
+    if (HasPairedSteps(weights->format()) && weights->format().group_size != kBlockCols) {
+      throw Error(ErrorKind::kInternal, "two-level weights with offsets must have groups of 32");
+    }
+  }
 }
 
 int FirstOpOfSelectedRows(const Program& program) {

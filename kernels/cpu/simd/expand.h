@@ -6,9 +6,6 @@
 namespace nibble::cpu {
 namespace {
 
-// Of one factor for each row of a panel.
-inline int PanelFactorBytes(DType type) { return kPanelRows * (type == DType::kF32 ? 4 : 2); }
-
 inline F32 LoadOfType(DType type, const uint8_t* from, int vector) {
   if (type == DType::kF32) return Load(from + vector * kVectorBytes<DType::kF32>);
   from += vector * kVectorBytes<DType::kF16>;
@@ -17,14 +14,9 @@ inline F32 LoadOfType(DType type, const uint8_t* from, int vector) {
 
 // Where the parts of one block lie in the stream of every panel.
 struct BlockPlace {
-  BlockPlace(const WeightFormat& format, int col)
-      : is_paired(format.two_level && format.has_offsets),
-        block(col % kSuperGroupCols / kBlockCols) {
-    const int factors_bytes = (format.has_offsets ? 2 : 1) * PanelFactorBytes(format.type);
-    super_bytes = (format.two_level ? factors_bytes : 0) + (is_paired ? kPairedStepsBytes : 0);
-    const int steps_bytes = is_paired ? 0 : kPanelRows;
-    const int group_bytes =
-        (format.two_level ? steps_bytes : factors_bytes) + (format.has_zeros ? kPanelRows : 0);
+  BlockPlace(const WeightFormat& format, int col) : block(col % kSuperGroupCols / kBlockCols) {
+    const int super_bytes = SuperGroupBytes(format);
+    const int group_bytes = GroupBytes(format);
     // What follows the factors of the super-group of `at`, and `num_groups` groups.
     const auto after = [&](int at, int num_groups) {
       return at / kBlockCols * format.bits * kCacheLine + num_groups * group_bytes +
@@ -39,10 +31,8 @@ struct BlockPlace {
     levels = after(col, last + 1);
   }
 
-  bool is_paired;  // Its steps are in the PairedSteps that end its super-group's bytes.
-  int block;       // Within the super-group.
+  int block;  // Within the super-group.
   int super_group;
-  int super_bytes;
   int groups[2];  // Of each half of the block.
   int levels;
 };
@@ -56,7 +46,7 @@ struct LevelLine {
 inline LevelLine ReadLevelLine(const WeightFormat& format, const uint8_t* super_group,
                                const uint8_t* group, int vector) {
   const uint8_t* factors = format.two_level ? super_group : group;
-  const int factor_bytes = PanelFactorBytes(format.type);
+  const int factor_bytes = FactorBytes(format.type);
   const uint8_t* second = group + (format.two_level ? kPanelRows : factor_bytes) + vector * kLanes;
   F32 scale = LoadOfType(format.type, factors, vector);
   if (format.two_level) scale *= ToFloat(LoadI8(group + vector * kLanes));
@@ -73,8 +63,8 @@ void ExpandQuantized(const WeightFormat& format, const uint8_t* panel, const Blo
                      ExpandedBlock& out) {
   const uint8_t* group = panel + place.groups[0];
   alignas(kCacheLine) PairedSteps steps;
-  if (place.is_paired) {
-    UnpackSteps(panel + place.super_group + place.super_bytes - kPairedStepsBytes, steps);
+  if (HasPairedSteps(format)) {
+    UnpackSteps(panel + place.super_group + 2 * FactorBytes(format.type), steps);
     group = reinterpret_cast<const uint8_t*>(steps[place.block]);
   }
   for (int v = 0; v < kPanelVectors; ++v) {
@@ -96,7 +86,7 @@ inline void ExpandPlain(const PackedMatrix& matrix, const uint8_t* panel, int co
                         ExpandedBlock& out) {
   const DType type = matrix.format.type;
   for (int i = 0; i < kBlockCols; ++i, ++col) {
-    const uint8_t* column = panel + col * PanelFactorBytes(type);
+    const uint8_t* column = panel + col * FactorBytes(type);
     NIBBLE_FOR(v, kPanelVectors) {
       Store(col < matrix.cols ? LoadOfType(type, column, v) : F32{}, out[i] + v * kLanes);
     }
@@ -117,7 +107,7 @@ inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int c
   const uint8_t* panel = matrix.data + first_panel * matrix.panel_stride;
   if (inside < count) std::memset(out + inside, 0, (count - inside) * sizeof(ExpandedBlock));
   if (format.bits == 0) {
-    const int column_bytes = PanelFactorBytes(format.type);
+    const int column_bytes = FactorBytes(format.type);
     for (int i = 0; i < inside; ++i, panel += matrix.panel_stride) {
       FetchBytes(panel + ahead + col * column_bytes, kBlockCols * column_bytes);
       ExpandPlain(matrix, panel, col, out[i]);
@@ -130,7 +120,7 @@ inline void Expand(const PackedMatrix& matrix, int first_panel, int count, int c
                                          : ExpandQuantized<8>;
   const BlockPlace place(format, col);
   for (int i = 0; i < inside; ++i, panel += matrix.panel_stride) {
-    if (format.two_level) FetchBytes(panel + ahead + place.super_group, place.super_bytes);
+    if (format.two_level) FetchBytes(panel + ahead + place.super_group, SuperGroupBytes(format));
     FetchBytes(panel + ahead + place.groups[0], kCacheLine);
     FetchBytes(panel + ahead + place.levels, format.bits * kCacheLine);
     expand(format, panel, place, out[i]);

@@ -125,7 +125,9 @@ template <typename Form, int kTokens>
   Tile<F32, kTokens> sums = {};
   for (int i = 0, count = product.num_blocks; i < count; ++i) {
     FetchAhead<Form, kTokens>(reader.position());
-    AddBlock<Form>(reader.Next(), in.From(0, i), sums);
+    const PackedBlock<Form>& block = reader.Next();
+    if (Form::kOffsets && i % kSuperGroupBlocks == 0) FetchAhead<Form, kTokens>(block.lines);
+    AddBlock<Form>(block, in.From(0, i), sums);
   }
   StoreTile(sums, product.out);
 }

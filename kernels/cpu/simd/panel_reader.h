@@ -60,9 +60,9 @@ NIBBLE_INLINE U32 PreparedRun(const uint8_t* lines, int run, int vector) {
 }
 
 NIBBLE_INLINE void UnpackSteps(const uint8_t* lines, PairedSteps& steps) {
-  NIBBLE_FOR(run, 4) {
+  NIBBLE_FOR(run, kStepRuns) {
     NIBBLE_FOR(v, kPanelVectors) {
-      const U32 bytes = UnpackRun<6>(lines, run, v);
+      const U32 bytes = UnpackRun<kStepBits>(lines, run, v);
       std::memcpy(reinterpret_cast<uint8_t*>(steps) + run * kCacheLine + v * sizeof(U32), &bytes,
                   sizeof(U32));
     }
@@ -70,6 +70,8 @@ NIBBLE_INLINE void UnpackSteps(const uint8_t* lines, PairedSteps& steps) {
 }
 
 // For a lone tile. Fetches the levels of a block that lies ahead, and a line more for its scales.
+// The factors that start a super-group with offsets are more than that, and take a call of their
+// own.
 template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
   if (kTokens <= 2 && PrefersSparseFetches()) {
@@ -100,7 +102,7 @@ class SharedFetcher {
   }
 
  private:
-  static constexpr int kBlockBytes = Form::kBits * kCacheLine + 40;  // With the usual scales.
+  static constexpr int kBlockBytes = Form::kBits * kCacheLine + 40;  // No less than GGUF's.
   static constexpr int kLargestShareLines = Form::kBits / 2 + 1;     // Half a block.
 
   const uint8_t* at_;

@@ -84,6 +84,7 @@ template <typename Form, int kTokens>
     alignas(kCacheLine) PairedSteps steps;
     for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
       const PackedSuperGroup<Form> group(product.panel, first, steps);
+      if (Form::kOffsets) FetchAhead<Form, kTokens>(group.start());
       AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out, [&](int block) {
         FetchAhead<Form, kTokens>(group.Block(block));
       });

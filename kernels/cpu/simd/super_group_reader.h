@@ -31,6 +31,8 @@ class PackedSuperGroup {
     if (Form::kOffsets) UnpackSteps(at_ + 2 * kFactorBytes, steps);
   }
 
+  NIBBLE_INLINE const uint8_t* start() const { return at_; }
+
   NIBBLE_INLINE const uint8_t* Block(int index) const {
     return at_ + kHeadBytes + index * kBlockBytes;
   }
