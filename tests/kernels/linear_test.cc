@@ -155,9 +155,9 @@ TEST_P(LinearTest, RoundsABlockTheSameAnywhereInARow) {
 }
 
 TEST_P(LinearTest, MatchesTheOracleAroundEveryTileSize) {
-  const std::pair<int, int> sizes[] = {{1, 0},  {1, 1},  {65, 1}, {15, 2},  {16, 3},  {17, 4},
-                                       {63, 5}, {3, 7},  {3, 8},  {33, 9},  {2, 16},  {2, 31},
-                                       {2, 63}, {2, 64}, {2, 97}, {2, 144}, {17, 145}};
+  const std::pair<int, int> sizes[] = {{1, 0},  {1, 1},  {65, 1}, {15, 2}, {16, 3},  {17, 4},
+                                       {63, 5}, {5, 6},  {3, 7},  {3, 8},  {33, 9},  {2, 16},
+                                       {2, 31}, {2, 63}, {2, 64}, {2, 97}, {2, 144}, {17, 145}};
   for (const WeightFormat& format : kFormats) {
     for (const auto& [rows, tokens] : sizes) {
       const int cols = ColsFor(format);
@@ -189,7 +189,7 @@ TEST_P(LinearTest, ExtremeLevelsDoNotOverflow) {
 
 TEST_P(LinearTest, ExtremeStepsDoNotOverflow) {
   std::vector<float> in(kSuperGroupCols, 127);
-  in.resize(79 * kSuperGroupCols, -127);  // A tile of each size.
+  in.resize(79 * kSuperGroupCols, -127);  // Whole tiles and a rest.
   for (const WeightFormat& format : kGgufFormats) {
     if (!format.two_level) continue;
     for (const int level : {0, (1 << format.bits) - 1}) {

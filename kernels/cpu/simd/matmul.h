@@ -171,13 +171,13 @@ template <typename Form, int kTokens>
   }
 }
 
-// Covers the tokens with tiles of kTokens, and the rest with tiles of half as many.
+// Covers the tokens with tiles of kTokens, and the rest with one tile. Every further tile would
+// read the panel again while memory stands idle.
 template <typename Form, int kTokens>
 void MultiplyPackedTiles(const PanelProduct& product) {
-  for (int token = 0; token + kTokens <= product.num_tokens; token += kTokens) {
-    MultiplyPacked<Form, kTokens>(product.From(token));
-  }
-  if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product.AfterTiles(kTokens));
+  ForEachTile<kTokens>(0, product.num_tokens, [&]<int kSize>(int first, Count<kSize>) {
+    MultiplyPacked<Form, kSize>(product.From(first));
+  });
 }
 
 // Multiplies in vector registers.
@@ -188,7 +188,8 @@ struct VectorTiles {
     if (product.num_tokens == 1) return MultiplyPacked<Form, 1>(product);
     if (product.num_tokens < 2 * kTokens) return MultiplyPackedTiles<Form, kTokens>(product);
     MultiplySharing<Form, kTokens>(product);
-    if constexpr (kTokens > 1) MultiplyPackedTiles<Form, kTokens / 2>(product.AfterTiles(kTokens));
+    if (product.num_tokens % kTokens > 0)
+      MultiplyPackedTiles<Form, kTokens>(product.AfterTiles(kTokens));
   }
 };
 

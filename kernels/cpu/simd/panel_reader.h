@@ -74,12 +74,12 @@ NIBBLE_INLINE void UnpackSteps(const uint8_t* lines, PairedSteps& steps) {
 // own.
 template <typename Form, int kTokens>
 NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
-  if (kTokens <= 2 && PrefersSparseFetches()) {
+  if (kTokens == 1 && PrefersSparseFetches()) {
     return FetchToSecondCache(position + kSparseFetchBytes);
   }
   NIBBLE_FOR(line, Form::kBits + 1) {
     const uint8_t* at = position + line * kCacheLine;
-    if constexpr (kTokens <= 2) {
+    if constexpr (kTokens == 1) {
       __builtin_prefetch(at + kMemoryToFirstCacheBytes);
     } else {
       FetchInTwoSteps(at);

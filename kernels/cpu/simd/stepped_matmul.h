@@ -77,20 +77,16 @@ template <typename Form, int kTokens>
   }
 }
 
-// Covers fewer than twice kTokens with at most one tile of each size.
+// One tile, which multiplies levels as they are unpacked.
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddSteppedPacked(const PanelProduct& product) {
-  if (product.num_tokens >= kTokens) {
-    alignas(kCacheLine) PairedSteps steps;
-    for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
-      const PackedSuperGroup<Form> group(product.panel, first, steps);
-      if (Form::kOffsets) FetchAhead<Form, kTokens>(group.start());
-      AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out, [&](int block) {
-        FetchAhead<Form, kTokens>(group.Block(block));
-      });
-    }
+  alignas(kCacheLine) PairedSteps steps;
+  for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
+    const PackedSuperGroup<Form> group(product.panel, first, steps);
+    if (Form::kOffsets) FetchAhead<Form, kTokens>(group.start());
+    AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out,
+                                 [&](int block) { FetchAhead<Form, kTokens>(group.Block(block)); });
   }
-  if constexpr (kTokens > 1) AddSteppedPacked<Form, kTokens / 2>(product.AfterTiles(kTokens));
 }
 
 // Takes the place of VectorTiles, and leaves it the other formats.
@@ -110,9 +106,12 @@ struct SteppedTiles {
     constexpr int kTokens = kIntegerTileTokens;
     std::memset(product.out, 0, sizeof(float) * product.num_tokens * kPanelRows);
     if (product.num_tokens == 1) return AddSteppedPacked<Form, 1>(product);
-    if (product.num_tokens < 2 * kTokens) return AddSteppedPacked<Form, kTokens>(product);
-    AddSteppedSharing<Form, kTokens>(product);
-    AddSteppedPacked<Form, kTokens / 2>(product.AfterTiles(kTokens));
+    const int shared =
+        product.num_tokens < 2 * kTokens ? 0 : product.num_tokens / kTokens * kTokens;
+    if (shared > 0) AddSteppedSharing<Form, kTokens>(product);
+    ForEachTile<kTokens>(shared, product.num_tokens, [&]<int kSize>(int first, Count<kSize>) {
+      AddSteppedPacked<Form, kSize>(product.From(first));
+    });
   }
 };
 
