@@ -5,7 +5,7 @@
 // multiply-adds, which converting from fp16 would slow by a third, so they share converted strips.
 #pragma once
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/fetch.h"
 
 namespace nibble::cpu {
 namespace {
@@ -165,10 +165,11 @@ NIBBLE_INLINE void ScorePages(const SegmentView& view, int page, int head, const
     keys[p] = view.Half(page + p, head);
     upcoming[p] = view.Ahead<kPages>(page + p, head);
   }
+  const FetchStyle style = BestFetchStyle();
   F32 sums[kQueries][kPages * kPageVectors] = {};
   // Two dimensions of a page's keys are one cache line.
   for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
-    NIBBLE_FOR(p, kPages) FetchToSecondCache(upcoming[p] + pair * kPageSize);
+    NIBBLE_FOR(p, kPages) FetchCached(style, upcoming[p] + pair * kPageSize);
     NIBBLE_FOR(i, 2) {
       const auto load = [&](int v) {
         return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize + v % kPageVectors * kLanes);
@@ -189,6 +190,7 @@ NIBBLE_INLINE void SumPage(const SegmentView& view, int page, int head, const Ti
   const size_t begin = Max(page * kPageSize, view.keys.begin);
   const size_t end = Min((page + 1) * kPageSize, view.keys.end);
   const uint16_t* upcoming = view.Ahead<1>(view.num_pages + page, head);
+  const FetchStyle style = BestFetchStyle();
   for (size_t dim = 0; dim < head_dim; dim += kCols) {
     F32 sums[kQueries][kVectors];
     NIBBLE_FOR(q, kQueries) {
@@ -199,7 +201,7 @@ NIBBLE_INLINE void SumPage(const SegmentView& view, int page, int head, const Ti
     const uint16_t* values =
         view.Half(view.num_pages + page, head) + begin % kPageSize * head_dim + dim;
     for (size_t key = begin; key < end; ++key, values += head_dim, upcoming += kCols) {
-      FetchToSecondCache(upcoming);
+      FetchCached(style, upcoming);
       const auto load = [&](int v) { return LoadF16(values + v * kLanes); };
       AddOuterProduct(weights, key, load, sums);
     }

@@ -122,11 +122,12 @@ template <typename Form, int kTokens>
   alignas(kCacheLine) PairedSteps steps;
   PanelReader<Form> reader(product.format, product.panel, steps);
   const TokenBlocks in = product.in;
+  const FetchStyle style = BestFetchStyle();
   Tile<F32, kTokens> sums = {};
   for (int i = 0, count = product.num_blocks; i < count; ++i) {
-    FetchAhead<Form, kTokens>(reader.position());
+    FetchAhead<Form, kTokens>(style, reader.position());
     const PackedBlock<Form>& block = reader.Next();
-    if (Form::kOffsets && i % kSuperGroupBlocks == 0) FetchAhead<Form, kTokens>(block.lines);
+    if (Form::kOffsets && i % kSuperGroupBlocks == 0) FetchAhead<Form, kTokens>(style, block.lines);
     AddBlock<Form>(block, in.From(0, i), sums);
   }
   StoreTile(sums, product.out);

@@ -73,18 +73,11 @@ NIBBLE_INLINE void UnpackSteps(const uint8_t* lines, PairedSteps& steps) {
 // The factors that start a super-group with offsets are more than that, and take a call of their
 // own.
 template <typename Form, int kTokens>
-NIBBLE_INLINE void FetchAhead(const uint8_t* position) {
-  if (kTokens == 1 && PrefersSparseFetches()) {
+NIBBLE_INLINE void FetchAhead(FetchStyle style, const uint8_t* position) {
+  if (kTokens == 1 && style == FetchStyle::kSparse) {
     return FetchToSecondCache(position + kSparseFetchBytes);
   }
-  NIBBLE_FOR(line, Form::kBits + 1) {
-    const uint8_t* at = position + line * kCacheLine;
-    if constexpr (kTokens == 1) {
-      __builtin_prefetch(at + kMemoryToFirstCacheBytes);
-    } else {
-      FetchInTwoSteps(at);
-    }
-  }
+  FetchLines<Form::kBits + 1>(style, position);
 }
 
 // For two or more tiles that take turns with a chunk of blocks. Each fetches its share of a later
@@ -93,7 +86,7 @@ template <typename Form>
 class SharedFetcher {
  public:
   NIBBLE_INLINE SharedFetcher(const uint8_t* chunk, int num_tiles)
-      : at_(chunk + kMemoryToSecondCacheBytes), step_(kBlockBytes / num_tiles) {}
+      : at_(chunk + kFromMemoryBytes), step_(kBlockBytes / num_tiles) {}
 
   // To be called by every tile for every block.
   NIBBLE_INLINE void Fetch() {

@@ -80,12 +80,14 @@ template <typename Form, int kTokens>
 // One tile, which multiplies levels as they are unpacked.
 template <typename Form, int kTokens>
 [[gnu::noinline]] void AddSteppedPacked(const PanelProduct& product) {
+  const FetchStyle style = BestFetchStyle();
   alignas(kCacheLine) PairedSteps steps;
   for (int first = 0; first < product.num_blocks; first += kSuperGroupBlocks) {
     const PackedSuperGroup<Form> group(product.panel, first, steps);
-    if (Form::kOffsets) FetchAhead<Form, kTokens>(group.start());
-    AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out,
-                                 [&](int block) { FetchAhead<Form, kTokens>(group.Block(block)); });
+    if (Form::kOffsets) FetchAhead<Form, kTokens>(style, group.start());
+    AddSuperGroup<Form, kTokens>(group, product.in.From(0, first), product.out, [&](int block) {
+      FetchAhead<Form, kTokens>(style, group.Block(block));
+    });
   }
 }
 

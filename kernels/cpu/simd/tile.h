@@ -1,32 +1,10 @@
 // The sums that a matrix product keeps in registers, and their way to and from memory.
 #pragma once
 
-#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/simd/fetch.h"
 
 namespace nibble::cpu {
 namespace {
-
-// How far ahead of its loads a stream of weights is fetched: some times the latency of each way.
-constexpr int kMemoryToFirstCacheBytes = 3072;
-constexpr int kMemoryToSecondCacheBytes = 8192;
-constexpr int kSparseFetchBytes = 6144;
-constexpr int kSecondToFirstCacheBytes = 1024;
-
-// By way of the second cache, so that the first one's short queue does not wait for memory.
-NIBBLE_INLINE void FetchInTwoSteps(const uint8_t* position) {
-  FetchToSecondCache(position + kMemoryToSecondCacheBytes);
-  __builtin_prefetch(position + kSecondToFirstCacheBytes);
-}
-
-// AMD's prefetchers, as measured on Zen 4, feed a loop that waits for memory best when it fetches
-// only a line of each block. Fetching every line disturbs them, and is slower than fetching none.
-NIBBLE_INLINE bool PrefersSparseFetches() {
-#ifdef __AVX512F__
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
 
 // A value for each of some tokens and each row of a panel.
 template <typename Vector, int kTokens>

@@ -39,10 +39,6 @@ inline F32 Load(const void* from) {
 
 inline void Store(F32 values, float* to) { std::memcpy(to, &values, sizeof(values)); }
 
-// The second cache keeps more requests in flight than the first. That counts where the processor's
-// own prefetchers do not help, as with the scattered pages of the KV cache.
-NIBBLE_INLINE void FetchToSecondCache(const void* line) { __builtin_prefetch(line, 0, 2); }
-
 template <DType kType>
 constexpr int kVectorBytes = kType == DType::kF32 ? 4 * kLanes : 2 * kLanes;
 
