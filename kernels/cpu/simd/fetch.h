@@ -12,13 +12,14 @@ constexpr int kFromMemoryBytes = 8192;
 constexpr int kFromSecondCacheBytes = 1024;
 constexpr int kSparseFetchBytes = 6144;
 
+// For a lone tile over quantized weights, and for a few queries over the KV cache.
 enum class FetchStyle : uint8_t {
   // By way of the second cache, so that the first one's short queue does not wait for memory.
   kTwoSteps,
   // Zen 4: the same, but a lone token fetches one line of each block. More disturb the processor's
   // own prefetchers.
   kSparse,
-  // From Zen 5 on: straight to the first cache, and marked as read only once.
+  // From Zen 5 on: straight to the first cache, and marked as not worth keeping.
   kDirect,
 };
 

@@ -189,8 +189,7 @@ struct VectorTiles {
     if (product.num_tokens == 1) return MultiplyPacked<Form, 1>(product);
     if (product.num_tokens < 2 * kTokens) return MultiplyPackedTiles<Form, kTokens>(product);
     MultiplySharing<Form, kTokens>(product);
-    if (product.num_tokens % kTokens > 0)
-      MultiplyPackedTiles<Form, kTokens>(product.AfterTiles(kTokens));
+    MultiplyPackedTiles<Form, kTokens>(product.AfterTiles(kTokens));
   }
 };
 

@@ -56,19 +56,6 @@ template <int kTokens, typename Columns>
   StoreTile(sums, out);
 }
 
-// Covers the tokens with ever smaller tiles, the first of them smaller than kAbove.
-template <DType kType, int kAbove>
-void AddSmallTiles(const uint8_t* panel, const float* in, size_t cols, int num_tokens, float* out) {
-  constexpr int kTokens = kAbove == 6 ? 4 : kAbove / 2;
-  if (num_tokens >= kTokens) {
-    AddColumns<kTokens>(StreamedColumns<kType>{panel}, cols, in, cols, out);
-    num_tokens -= kTokens;
-    in += kTokens * cols;
-    out += kTokens * kPanelRows;
-  }
-  if constexpr (kTokens > 1) AddSmallTiles<kType, kTokens>(panel, in, cols, num_tokens, out);
-}
-
 // Whole tiles go a chunk of columns at a time, and the first widens the chunk for the others.
 template <DType kType>
 void MultiplyPlain(const uint8_t* panel, const float* in, size_t cols, int num_tokens, float* out) {
@@ -85,8 +72,11 @@ void MultiplyPlain(const uint8_t* panel, const float* in, size_t cols, int num_t
                           out + token * kPanelRows);
     }
   }
-  AddSmallTiles<kType, kTokens>(panel, in + tiled * cols, cols, num_tokens - tiled,
-                                out + tiled * kPanelRows);
+  // The rest is one tile. Every further one would read the panel again while memory stands idle.
+  ForEachTile<kTokens - 1>(tiled, num_tokens, [&]<int kSize>(int first, Count<kSize>) {
+    AddColumns<kSize>(StreamedColumns<kType>{panel}, cols, in + first * cols, cols,
+                      out + first * kPanelRows);
+  });
 }
 
 }  // namespace
