@@ -146,6 +146,9 @@ class Comparison:
                 output_len=load.output_len,
                 max_seconds=LONGEST_ROW_SECONDS,
             )
+            made, wanted = point["output_tokens"], load.num_prompts * load.output_len
+            if made != wanted:
+                raise BenchmarkError(f"{label} made {made} tokens of {wanted} in '{name}'")
             print(f"{self.model.name} {label} {name}: {point['seconds']:.0f} s", file=sys.stderr)
             for figure, kind in load.figures.items():
                 if (value := rate(point, kind)) is not None:
@@ -205,7 +208,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("models", type=Path, nargs="+", metavar="GGUF")
     parser.add_argument("--out", type=Path, default=Path("results"), help="for logs and figures")
     parser.add_argument("--only", nargs="+", choices=list(LOADS), default=list(LOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4, help="they take turns to go first")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--peer-flags", default="-rtr -fa on", help="default: %(default)s")
     arguments = parser.parse_args()

@@ -45,15 +45,19 @@ class Timer {
   clockid_t clock_;
 };
 
-// Reads one word of every cache line, in `kStreams` interleaved streams.
-template <size_t kStreams>
+// Reads one word of every cache line, in `kStreams` interleaved streams. Some processors are faster
+// if lines are fetched ahead and marked as not worth keeping, and others much slower.
+template <size_t kStreams, bool kFetches = false>
 uint64_t TouchLines(const uint64_t* words, size_t count) {
   constexpr size_t kWordsPerLine = cpu::kCacheLine / sizeof(uint64_t);
+  constexpr size_t kWordsAhead = 1024 / kStreams;
   uint64_t sum = 0;
   for (size_t i = 0; i < count / kStreams; i += kWordsPerLine) {
 #pragma GCC unroll 8
     for (size_t stream = 0; stream < kStreams; ++stream) {
-      sum += words[stream * (count / kStreams) + i];
+      const uint64_t* word = words + stream * (count / kStreams) + i;
+      if (kFetches) __builtin_prefetch(word + kWordsAhead, 0, 0);
+      sum += *word;
     }
   }
   return sum;
@@ -69,7 +73,8 @@ inline double MeasureReadBandwidth(cpu::ThreadPool& pool, const Timer& timer) {
   std::memset(words.get(), 1, kBytes);
   std::atomic<uint64_t> sink = 0;
   double best = 0;
-  for (const auto touch : {TouchLines<1>, TouchLines<2>, TouchLines<4>, TouchLines<8>}) {
+  for (const auto touch : {TouchLines<1>, TouchLines<2>, TouchLines<4>, TouchLines<8>,
+                           TouchLines<1, true>, TouchLines<4, true>}) {
     const double seconds = timer.Median(5, [&] {
       pool.ForEach(kPieces, [&](int piece, int /*thread*/) {
         sink += touch(&words[piece * kPieceWords], kPieceWords);
