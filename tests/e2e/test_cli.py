@@ -14,6 +14,7 @@ from harness import (
     MODEL_NAME,
     PATIENCE_SECONDS,
     REPOSITORY,
+    TINY_MODEL,
     Server,
     clean_environment,
     error_of,
@@ -245,6 +246,14 @@ def test_a_context_that_cannot_be_had_is_refused_with_both_numbers(model_dir, as
 def test_an_fp8_cache_is_refused_on_the_cpu(model_dir, word):
     result = nibble("serve", model_dir, *SMALL, "--kv-cache-dtype", word)
     assert "--kv-cache-dtype fp8 needs a GPU" in error_of(result, 1)
+
+
+def test_cpu_kernels_can_be_forced(start_tiny):
+    server = start_tiny("--cpu-kernels=portable")
+    assert re.search("(?i)device: CPU.*portable", server.log())
+    assert server.post("/v1/completions", prompt="a", max_tokens=1)["choices"]
+    refused = nibble("serve", TINY_MODEL, "--device=cpu", "--cpu-kernels=mmx")
+    assert "--cpu-kernels is mmx, but this CPU runs only: auto" in error_of(refused, 1)
 
 
 def test_the_context_shrinks_to_fit_and_the_logged_curl_line_works(model_dir):

@@ -215,8 +215,11 @@ TEST(SameAnswer, WithEveryWeightFormat) {
 }
 
 TEST(SameAnswer, WithEveryInstructionSet) {
+  // AVX2 has products of its own for the K formats.
+  const WeightFormat q4_k = {.bits = 4, .group_size = 32, .has_offsets = true, .two_level = true};
   for (const cpu::KernelTable* kernels : cpu::SupportedKernels()) {
     ExpectTheSameAnswers({4, 32, true}, kernels->name, 100);
+    ExpectTheSameAnswers(q4_k, kernels->name, 101);
   }
 }
 
