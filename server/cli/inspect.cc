@@ -35,7 +35,7 @@ int64_t StoredRowBytes(const WeightFormat& format, int cols) {
   const int num_fields = format.has_offsets ? 2 : 1;
   const int groups = format.NumGroups(cols);
   const int factors = format.two_level ? cols / kSuperGroupCols : groups;
-  const int step_bits = format.has_offsets ? 2 * 6 : 8;
+  const int step_bits = num_fields * (format.has_offsets ? 6 : 8);  // As in GGUF's K formats.
   const int group_bits = (format.two_level ? step_bits : 0) + (format.has_zeros ? 8 : 0);
   return cols / 8 * format.bits + factors * num_fields * SizeOf(format.type) +
          groups * group_bits / 8;
