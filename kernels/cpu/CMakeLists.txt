@@ -21,7 +21,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   nibble_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # Sanitized kernels are slow to compile, and the other sets check the code that all share.
   nibble_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
-    $<$<BOOL:${NIBBLE_SANITIZE}>:-fno-sanitize=all>)
+    -mprfchw $<$<BOOL:${NIBBLE_SANITIZE}>:-fno-sanitize=all>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   nibble_instruction_set(neon)
   nibble_instruction_set(neon_dot -march=armv8.2-a+dotprod)

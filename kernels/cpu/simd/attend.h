@@ -169,7 +169,7 @@ NIBBLE_INLINE void ScorePages(const SegmentView& view, int page, int head, const
   F32 sums[kQueries][kPages * kPageVectors] = {};
   // Two dimensions of a page's keys are one cache line.
   for (size_t pair = 0; pair < static_cast<size_t>(view.head_dim); pair += 2) {
-    NIBBLE_FOR(p, kPages) FetchCached(style, upcoming[p] + pair * kPageSize);
+    NIBBLE_FOR(p, kPages) FetchFromMemory(style, upcoming[p] + pair * kPageSize);
     NIBBLE_FOR(i, 2) {
       const auto load = [&](int v) {
         return LoadF16(keys[v / kPageVectors] + (pair + i) * kPageSize + v % kPageVectors * kLanes);
@@ -201,7 +201,7 @@ NIBBLE_INLINE void SumPage(const SegmentView& view, int page, int head, const Ti
     const uint16_t* values =
         view.Half(view.num_pages + page, head) + begin % kPageSize * head_dim + dim;
     for (size_t key = begin; key < end; ++key, values += head_dim, upcoming += kCols) {
-      FetchCached(style, upcoming);
+      FetchFromMemory(style, upcoming);
       const auto load = [&](int v) { return LoadF16(values + v * kLanes); };
       AddOuterProduct(weights, key, load, sums);
     }

@@ -12,7 +12,7 @@ constexpr int kFromMemoryBytes = 8192;
 constexpr int kFromSecondCacheBytes = 1024;
 constexpr int kSparseFetchBytes = 6144;
 
-// For a lone tile over quantized weights, and for a few queries over the KV cache.
+// For quantized weights, for a few queries over the KV cache, and for results.
 enum class FetchStyle : uint8_t {
   // By way of the second cache, so that the first one's short queue does not wait for memory.
   kTwoSteps,
@@ -51,9 +51,16 @@ NIBBLE_INLINE void FetchLines(FetchStyle style, const uint8_t* position) {
   }
 }
 
-// A line of the KV cache, whose scattered pages the processor's own prefetchers cannot follow.
-NIBBLE_INLINE void FetchCached(FetchStyle style, const uint16_t* line) {
+// Without a second step: for loops with work enough to hide the second cache's latency.
+NIBBLE_INLINE void FetchFromMemory(FetchStyle style, const void* line) {
   if (style == FetchStyle::kDirect) return FetchDirectly(line);
+  FetchToSecondCache(line);
+}
+
+// A line of results. Other cores have read its last contents, and a store must wait until they
+// have all given it up, which takes long if they share no cache with this one.
+NIBBLE_INLINE void FetchForWriting(FetchStyle style, const void* line) {
+  if (style == FetchStyle::kDirect) return __builtin_prefetch(line, 1);
   FetchToSecondCache(line);
 }
 

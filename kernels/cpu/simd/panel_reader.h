@@ -90,7 +90,7 @@ class SharedFetcher {
 
   // To be called by every tile for every block.
   NIBBLE_INLINE void Fetch() {
-    NIBBLE_FOR(line, kLargestShareLines) FetchToSecondCache(at_ + line * kCacheLine);
+    NIBBLE_FOR(line, kLargestShareLines) FetchFromMemory(style_, at_ + line * kCacheLine);
     at_ += step_;
   }
 
@@ -100,6 +100,7 @@ class SharedFetcher {
 
   const uint8_t* at_;
   int step_;
+  FetchStyle style_ = BestFetchStyle();
 };
 
 // A block that is still packed.
