@@ -12,7 +12,7 @@ constexpr int kFromMemoryBytes = 8192;
 constexpr int kFromSecondCacheBytes = 1024;
 constexpr int kSparseFetchBytes = 6144;
 
-// For quantized weights, for a few queries over the KV cache, and for results.
+// For quantized weights, and for a few queries over the KV cache.
 enum class FetchStyle : uint8_t {
   // By way of the second cache, so that the first one's short queue does not wait for memory.
   kTwoSteps,
@@ -59,10 +59,7 @@ NIBBLE_INLINE void FetchFromMemory(FetchStyle style, const void* line) {
 
 // A line of results. Other cores have read its last contents, and a store must wait until they
 // have all given it up, which takes long if they share no cache with this one.
-NIBBLE_INLINE void FetchForWriting(FetchStyle style, const void* line) {
-  if (style == FetchStyle::kDirect) return __builtin_prefetch(line, 1);
-  FetchToSecondCache(line);
-}
+NIBBLE_INLINE void FetchForWriting(const void* line) { __builtin_prefetch(line, 1, 2); }
 
 }  // namespace
 }  // namespace nibble::cpu

@@ -26,9 +26,8 @@ NIBBLE_INLINE void StoreTile(const Tile<F32, kTokens>& sums, float* out) {
 
 inline void StorePanel(const float* results, int num_tokens, int count, bool adds, size_t stride,
                        float* out) {
-  const FetchStyle style = BestFetchStyle();
   for (int token = 0; token < num_tokens; ++token, results += kPanelRows, out += stride) {
-    FetchForWriting(style, out + kPanelRows);  // For the next panel.
+    FetchForWriting(out + kPanelRows);  // For the next panel.
     ForEachVector(count, [=](int i, int lanes) {
       const F32 values = Load(results + i);
       StoreSome(adds ? LoadSome(out + i, lanes) + values : values, lanes, out + i);
