@@ -208,7 +208,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("models", type=Path, nargs="+", metavar="GGUF")
     parser.add_argument("--out", type=Path, default=Path("results"), help="for logs and figures")
     parser.add_argument("--only", nargs="+", choices=list(LOADS), default=list(LOADS))
-    parser.add_argument("--rounds", type=int, default=4, help="they take turns to go first")
+    parser.add_argument("--rounds", type=int, default=4, help="best an even number")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--peer-flags", default="-rtr -fa on", help="default: %(default)s")
     arguments = parser.parse_args()

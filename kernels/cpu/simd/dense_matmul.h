@@ -25,7 +25,7 @@ template <int kTokens>
     NIBBLE_FOR_TILE(t, v) sums[t][v] = Load(out + t * out_stride + v * kLanes);
   for (int k = product.depth; k > 0; --k, left.data += left.step, right += right_stride) {
     // The hardware does not follow so many streams.
-    __builtin_prefetch(right + 2 * kPanelRows, 0, 2);
+    FetchToSecondCache(right + 2 * kPanelRows);
     F32 row[kPanelVectors];
     NIBBLE_FOR(v, kPanelVectors) row[v] = Load(right + v * kLanes);
     NIBBLE_FOR_TILE(t, v)

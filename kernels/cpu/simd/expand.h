@@ -94,7 +94,7 @@ inline void ExpandPlain(const PackedMatrix& matrix, const uint8_t* panel, int co
 }
 
 inline void FetchBytes(const uint8_t* from, int count) {
-  for (int i = 0; i < count + kCacheLine; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
+  for (int i = 0; i < count + kCacheLine; i += kCacheLine) FetchToSecondCache(from + i);
 }
 
 // Fetches the same block of later panels, which are too far apart for the hardware to foresee.

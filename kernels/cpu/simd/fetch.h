@@ -58,7 +58,8 @@ NIBBLE_INLINE void FetchFromMemory(FetchStyle style, const void* line) {
 }
 
 // A line of results. Other cores have read its last contents, and a store must wait until they
-// have all given it up, which takes long if they share no cache with this one.
+// have all given it up, which takes long if they share no cache with this one. The AVX2 build
+// may not assume the instruction for that, and only reads the line.
 NIBBLE_INLINE void FetchForWriting(const void* line) { __builtin_prefetch(line, 1, 2); }
 
 }  // namespace
